@@ -1,0 +1,1 @@
+from synth_flax.layers.self_attention import SynthesizerAttention

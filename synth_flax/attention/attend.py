@@ -1,0 +1,85 @@
+"""Picks the cheapest exact way to apply described logits."""
+
+import functools
+from typing import Literal
+
+import jax
+from jax.sharding import PartitionSpec
+
+from synth_flax import mesh_axes
+from synth_flax.attention import flash
+from synth_flax.attention.blocks import Tiling, attend_in_blocks
+from synth_flax.attention.logits import Logits
+from synth_flax.attention.mask import Mask
+from synth_flax.attention.operands import Operands, place
+from synth_flax.attention.shared import attend_shared
+from synth_flax.attention.tiles import attend_whole
+
+# `auto` takes Pallas on a TPU. It never takes cuDNN, whose gradients are unchecked on a GPU.
+Kernel = Literal["auto", "xla", "pallas", "cudnn"]
+
+CPU_BLOCK = 128
+ACCELERATOR_BLOCK = 512
+
+
+def attend(
+    logits: Logits,
+    values_BxHxLxD: jax.Array,
+    mask: Mask,
+    dropout_HxLxL: jax.Array | None = None,
+    kernel: Kernel = "auto",
+) -> jax.Array:
+    """Returns `(softmax(logits) * dropout) @ values`, and zeros for a query that sees no key."""
+    batch, heads, length, _ = values_BxHxLxD.shape
+    platform = mesh_axes.target_platform()
+    if kernel == "auto":
+        kernel = "pallas" if platform == "tpu" and length >= flash.TPU_LANES else "xla"
+    if logits.ignores_input and mask.starts is None:
+        run = attend_shared
+    else:
+        run = functools.partial(_attend_per_example, kernel=kernel, on_cpu=platform == "cpu")
+    arguments = (place(logits, length, mask.positions), values_BxHxLxD, mask, dropout_HxLxL)
+
+    batch_axes = mesh_axes.usable_axes(mesh_axes.BATCH, batch)
+    head_axes = mesh_axes.usable_axes((mesh_axes.TENSOR,), heads)
+    if batch_axes is None and head_axes is None:
+        return run(*arguments)
+
+    def spec(array: jax.Array) -> PartitionSpec:
+        rows = batch_axes if array.shape[0] == batch else None
+        by_rank = {2: (rows,), 3: (head_axes,), 4: (rows, head_axes)}
+        return PartitionSpec(*by_rank[array.ndim])
+
+    # The compiler can partition neither a flash kernel nor a loop over examples, so each device
+    # is handed its own examples and heads.
+    in_specs, out_specs = jax.tree.map(spec, (arguments, values_BxHxLxD))
+    return jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)
+
+
+def _attend_per_example(
+    operands: Operands,
+    values: jax.Array,
+    mask: Mask,
+    dropout: jax.Array | None,
+    *,
+    kernel: Kernel,
+    on_cpu: bool,
+) -> jax.Array:
+    def with_xla() -> jax.Array:
+        # A CPU wants tiles that stay in its cache, and an accelerator wants large ones.
+        tiling = Tiling(1, CPU_BLOCK) if on_cpu else Tiling(values.shape[0], ACCELERATOR_BLOCK)
+        if values.shape[2] <= tiling.tokens:
+            return attend_whole(operands, values, mask, dropout)
+        return attend_in_blocks(operands, values, mask, dropout, tiling)
+
+    if kernel == "xla" or not flash.is_plain_dot_product(operands, dropout):
+        return with_xla()
+    if kernel == "pallas":
+        return flash.attend_with_pallas(operands, values, mask)
+    if not flash.fits_cudnn(operands, values, mask):
+        return with_xla()
+    with_cudnn = functools.partial(flash.attend_with_cudnn, operands, values, mask)
+    if mask.valid is None:
+        return with_cudnn()
+    padded_on_the_right = (mask.valid[:, :-1] >= mask.valid[:, 1:]).all()
+    return jax.lax.cond(padded_on_the_right, with_cudnn, jax.checkpoint(with_xla))

@@ -1,0 +1,1 @@
+"""Linen layers: self-attention, and the blocks and stacks built from it."""

@@ -1,0 +1,67 @@
+"""What every variant is given, and what it must provide."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from synth_flax.attention.logits import Logits
+
+# The optimizer gives parameters whose names end like this the tables' learning rate.
+TABLE = "table"
+TABLE_STDDEV = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimensions:
+    width: int
+    num_heads: int
+    head_dim: int
+    max_length: int
+    rank: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """Multiply-adds that one head spends on its logits, in the forward pass."""
+
+    per_token: int = 0
+    per_pair: int = 0
+    per_pair_of_positions: int = 0  # Paid once for the whole batch.
+
+
+class Synthesizer(nn.Module):
+    """Describes the logits of `x`. Each parameter's first axis is the head, and is sharded so."""
+
+    dims: Dimensions
+    use_bias: bool = False
+    dtype: DTypeLike = jnp.float32
+
+    def __call__(self, x_BxLxW: jax.Array) -> Logits:
+        raise NotImplementedError
+
+    @staticmethod
+    def cost(dims: Dimensions) -> Cost:
+        raise NotImplementedError
+
+
+class HeadProjection(nn.Module):
+    """A linear map for each head, from `[B, L, W]` or `[B, H, L, W]` to `[B, H, L, features]`."""
+
+    num_heads: int
+    features: int
+    use_bias: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        initializer = nn.initializers.lecun_normal(batch_axis=(0,))
+        kernel = self.param("kernel", initializer, (self.num_heads, x.shape[-1], self.features))
+        subscripts = "blw,hwf->bhlf" if x.ndim == 3 else "bhlw,hwf->bhlf"
+        y = jnp.einsum(subscripts, x.astype(self.dtype), kernel.astype(self.dtype))
+        if self.use_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.num_heads, self.features))
+            y += bias[:, None].astype(self.dtype)
+        return y

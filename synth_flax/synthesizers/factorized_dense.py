@@ -1,0 +1,40 @@
+"""Factorized Dense Synthesizer: the logit of token i for key j is `A(x_i)[j // b] * B(x_i)[j % b]`."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from synth_flax.attention.logits import Features, Logits
+from synth_flax.synthesizers.base import Cost, Dimensions, HeadProjection, Synthesizer
+
+
+def factor_sizes(max_length: int) -> tuple[int, int]:
+    """`a` and `b` near √N with `a · b ≥ N`, so that a prime N works too."""
+    fine = math.isqrt(max_length - 1) + 1
+    return -(-max_length // fine), fine
+
+
+class FactorizedDense(Synthesizer):
+    """Dense, with each row the outer product of two short ones."""
+
+    @nn.compact
+    def __call__(self, x_BxLxW: jax.Array) -> Logits:
+        heads, size, length = self.dims.num_heads, self.dims.head_dim, self.dims.max_length
+        hidden = nn.relu(HeadProjection(heads, size, True, self.dtype, name="hidden")(x_BxLxW))
+
+        def factor(name: str, count: int, entries_N: jax.Array) -> Features:
+            query = HeadProjection(heads, count, True, self.dtype, name=name)(hidden)
+            # A one-hot key picks the entry by a matrix product, which beats a gather.
+            key = jax.nn.one_hot(entries_N, count, dtype=self.dtype)
+            return Features(query, jnp.broadcast_to(key, (heads, length, count)))
+
+        coarse, fine = factor_sizes(length)
+        block, within = jnp.divmod(jnp.arange(length), fine)
+        return Logits(terms=((factor("coarse", coarse, block), factor("fine", fine, within)),))
+
+    @staticmethod
+    def cost(dims: Dimensions) -> Cost:
+        outputs = sum(factor_sizes(dims.max_length))
+        return Cost(per_token=(dims.width + outputs) * dims.head_dim)

@@ -1,0 +1,37 @@
+"""Random Synthesizers: the logits are a table `R[i, j]`, whatever the input."""
+
+import flax.linen as nn
+import jax
+
+from synth_flax.attention.logits import Logits
+from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, Dimensions, Synthesizer
+
+CONSTANTS = "constants"
+
+
+class Random(Synthesizer):
+    """One trained table a head."""
+
+    @nn.compact
+    def __call__(self, x_BxLxW: jax.Array) -> Logits:
+        shape = (self.dims.num_heads, self.dims.max_length, self.dims.max_length)
+        return Logits(table=self.table(shape))
+
+    def table(self, shape: tuple[int, ...]) -> jax.Array:
+        return self.param(TABLE, nn.initializers.normal(TABLE_STDDEV), shape)
+
+    @staticmethod
+    def cost(dims: Dimensions) -> Cost:
+        return Cost()
+
+
+class FixedRandom(Random):
+    """One table a head, never trained."""
+
+    def table(self, shape: tuple[int, ...]) -> jax.Array:
+        # Unit variance: a small table that never grows would be a plain average, not random.
+        def draw() -> jax.Array:
+            return jax.random.normal(self.make_rng("params"), shape, "float32")
+
+        # Outside `params`, where no optimizer and no weight decay can reach it.
+        return jax.lax.stop_gradient(self.variable(CONSTANTS, TABLE, draw).value)
