@@ -13,7 +13,7 @@ from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.position_bias import PositionBias, PositionBiasKind
-from synth_flax.synthesizers.base import Dimensions, HeadProjection
+from synth_flax.synthesizers.base import LayerSpec, HeadProjection
 from synth_flax.synthesizers.mixture import Mixing, Mixture
 from synth_flax.synthesizers.registry import parse_variant
 
@@ -33,6 +33,7 @@ class SynthesizerAttention(nn.Module):
       position_bias: `none`, `recency`, or T5's `relative`.
       dropout_rate: dropout of attention weights, with one pattern for the whole batch.
       use_bias: whether the query, key, value and output projections have biases.
+      scale_logits: whether `dot_product` divides by √head_dim, which T5 does not.
       dtype: what to compute in; by default, the input's. Weights and the softmax are float32.
       kernel: `auto`, `xla` for no flash kernel, or `pallas` or `cudnn` wherever it fits.
     """
@@ -47,6 +48,7 @@ class SynthesizerAttention(nn.Module):
     position_bias: PositionBiasKind = "none"
     dropout_rate: float = 0.0
     use_bias: bool = False
+    scale_logits: bool = True
     dtype: DTypeLike | None = None
     kernel: Kernel = "auto"
 
@@ -82,25 +84,30 @@ class SynthesizerAttention(nn.Module):
         _check_input(x, valid=valid, segment_ids=segment_ids)
         if deterministic is None:
             deterministic = not self.has_rng("dropout")
-        return self._run(x, Mask.create(self.causal, valid, segment_ids), deterministic)[0]
+        return self.attend(x, Mask.create(self.causal, valid, segment_ids), deterministic)[0]
 
     def prefill(self, x: jax.Array, valid: jax.Array | None = None) -> tuple[jax.Array, Cache]:
         """Attends over right-padded prompts, and also returns the cache that `decode` takes."""
         _check_input(x, valid=valid)
         if not self.causal:
             raise UserError("cached decoding needs causal=True")
-        return self._run(x, Mask.create(self.causal, valid))
+        return self.attend(x, Mask.create(self.causal, valid))
 
     def decode(self, x: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         """Attends from each row's next token, `[batch, 1, width]`; NaN past `max_length`."""
         if x.shape[:-1] != (cache.lengths.shape[0], 1):
             raise UserError(f"decode takes one token for each row of the cache, not {x.shape}")
-        return self._run(x, cache)
+        return self.attend(x, cache)
 
     @nn.compact
-    def _run(
-        self, x: jax.Array, context: Mask | Cache, deterministic: bool = True
+    def attend(
+        self,
+        x: jax.Array,
+        context: Mask | Cache,
+        deterministic: bool = True,
+        shared_bias: Logits | None = None,
     ) -> tuple[jax.Array, Cache]:
+        """What the other methods and this package's blocks run. Not public."""
         _, length, width = x.shape
         if length > self.max_length:
             raise UserError(f"the input's length {length} exceeds max_length {self.max_length}")
@@ -109,12 +116,14 @@ class SynthesizerAttention(nn.Module):
         heads, size = self.num_heads, self.head_dim or width // self.num_heads
         dtype = self.dtype or jnp.result_type(x, float)
 
-        dims = Dimensions(width, heads, size, self.max_length, self.rank)
-        mixture = Mixture(self.variant, self.mixing, dims, self.use_bias, dtype, name="logits")
+        spec = LayerSpec(
+            width, heads, size, self.max_length, self.rank, self.scale_logits, self.use_bias, dtype
+        )
+        mixture = Mixture(self.variant, self.mixing, spec, name="logits")
         bias = PositionBias(
             self.position_bias, heads, self.max_length, self.causal, name="position_bias"
         )
-        logits: Logits = mixture(x) + bias()
+        logits = mixture(x) + bias() + (shared_bias or Logits())
         values = HeadProjection(heads, size, self.use_bias, dtype, name="value")(x)
         if isinstance(context, Cache):
             mixed, cache = attend_to_cache(logits, values, context)

@@ -15,12 +15,15 @@ TABLE_STDDEV = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
-class Dimensions:
+class LayerSpec:
     width: int
     num_heads: int
     head_dim: int
     max_length: int
     rank: int
+    scale_logits: bool = True
+    use_bias: bool = False
+    dtype: DTypeLike = jnp.float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +38,18 @@ class Cost:
 class Synthesizer(nn.Module):
     """Describes the logits of `x`. Each parameter's first axis is the head, and is sharded so."""
 
-    dims: Dimensions
-    use_bias: bool = False
-    dtype: DTypeLike = jnp.float32
+    spec: LayerSpec
 
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
         raise NotImplementedError
 
     @staticmethod
-    def cost(dims: Dimensions) -> Cost:
+    def cost(spec: LayerSpec) -> Cost:
         raise NotImplementedError
+
+    def project(self, name: str, x: jax.Array, features: int, use_bias: bool = True) -> jax.Array:
+        heads, dtype = self.spec.num_heads, self.spec.dtype
+        return HeadProjection(heads, features, use_bias, dtype, name=name)(x)
 
 
 class HeadProjection(nn.Module):

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from synth_flax.attention.logits import Features, Logits
-from synth_flax.synthesizers.base import Cost, Dimensions, HeadProjection, Synthesizer
+from synth_flax.synthesizers.base import Cost, LayerSpec, Synthesizer
 
 
 class DotProduct(Synthesizer):
@@ -12,11 +12,12 @@ class DotProduct(Synthesizer):
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        heads, size = self.dims.num_heads, self.dims.head_dim
-        query = HeadProjection(heads, size, self.use_bias, self.dtype, name="query")(x_BxLxW)
-        key = HeadProjection(heads, size, self.use_bias, self.dtype, name="key")(x_BxLxW)
-        return Logits(terms=((Features(query * size**-0.5, key),),))
+        size, use_bias = self.spec.head_dim, self.spec.use_bias
+        query = self.project("query", x_BxLxW, size, use_bias)
+        key = self.project("key", x_BxLxW, size, use_bias)
+        scale = size**-0.5 if self.spec.scale_logits else 1
+        return Logits(terms=((Features(query * scale, key),),))
 
     @staticmethod
-    def cost(dims: Dimensions) -> Cost:
-        return Cost(per_token=2 * dims.width * dims.head_dim, per_pair=dims.head_dim)
+    def cost(spec: LayerSpec) -> Cost:
+        return Cost(per_token=2 * spec.width * spec.head_dim, per_pair=spec.head_dim)

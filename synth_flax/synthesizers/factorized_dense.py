@@ -1,4 +1,4 @@
-"""Factorized Dense Synthesizer: the logit of token i for key j is `A(x_i)[j // b] * B(x_i)[j % b]`."""
+"""Factorized Dense: token i gives key j the logit `A(x_i)[j // b] * B(x_i)[j % b]`."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.logits import Features, Logits
-from synth_flax.synthesizers.base import Cost, Dimensions, HeadProjection, Synthesizer
+from synth_flax.synthesizers.base import Cost, LayerSpec, Synthesizer
 
 
 def factor_sizes(max_length: int) -> tuple[int, int]:
@@ -21,13 +21,13 @@ class FactorizedDense(Synthesizer):
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        heads, size, length = self.dims.num_heads, self.dims.head_dim, self.dims.max_length
-        hidden = nn.relu(HeadProjection(heads, size, True, self.dtype, name="hidden")(x_BxLxW))
+        heads, size, length = self.spec.num_heads, self.spec.head_dim, self.spec.max_length
+        hidden = nn.relu(self.project("hidden", x_BxLxW, size))
 
         def factor(name: str, count: int, entries_N: jax.Array) -> Features:
-            query = HeadProjection(heads, count, True, self.dtype, name=name)(hidden)
+            query = self.project(name, hidden, count)
             # A one-hot key picks the entry by a matrix product, which beats a gather.
-            key = jax.nn.one_hot(entries_N, count, dtype=self.dtype)
+            key = jax.nn.one_hot(entries_N, count, dtype=self.spec.dtype)
             return Features(query, jnp.broadcast_to(key, (heads, length, count)))
 
         coarse, fine = factor_sizes(length)
@@ -35,6 +35,6 @@ class FactorizedDense(Synthesizer):
         return Logits(terms=((factor("coarse", coarse, block), factor("fine", fine, within)),))
 
     @staticmethod
-    def cost(dims: Dimensions) -> Cost:
-        outputs = sum(factor_sizes(dims.max_length))
-        return Cost(per_token=(dims.width + outputs) * dims.head_dim)
+    def cost(spec: LayerSpec) -> Cost:
+        outputs = sum(factor_sizes(spec.max_length))
+        return Cost(per_token=(spec.width + outputs) * spec.head_dim)

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from synth_flax.attention.logits import Features, Logits
-from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, Dimensions, Synthesizer
+from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, LayerSpec, Synthesizer
 
 
 class FactorizedRandom(Synthesizer):
@@ -12,13 +12,13 @@ class FactorizedRandom(Synthesizer):
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        shape = (self.dims.num_heads, self.dims.max_length, self.dims.rank)
+        shape = (self.spec.num_heads, self.spec.max_length, self.spec.rank)
         # The product then starts with the spread of Random's table.
-        initializer = nn.initializers.normal((TABLE_STDDEV**2 / self.dims.rank) ** 0.25)
-        query = self.param(f"query_{TABLE}", initializer, shape).astype(self.dtype)
-        key = self.param(f"key_{TABLE}", initializer, shape).astype(self.dtype)
+        initializer = nn.initializers.normal((TABLE_STDDEV**2 / self.spec.rank) ** 0.25)
+        query = self.param(f"query_{TABLE}", initializer, shape).astype(self.spec.dtype)
+        key = self.param(f"key_{TABLE}", initializer, shape).astype(self.spec.dtype)
         return Logits(terms=((Features(query, key),),))
 
     @staticmethod
-    def cost(dims: Dimensions) -> Cost:
-        return Cost(per_pair_of_positions=dims.rank)
+    def cost(spec: LayerSpec) -> Cost:
+        return Cost(per_pair_of_positions=spec.rank)

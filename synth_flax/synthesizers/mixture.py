@@ -6,10 +6,9 @@ from typing import Literal
 
 import flax.linen as nn
 import jax
-from jax.typing import DTypeLike
 
 from synth_flax.attention.logits import Logits
-from synth_flax.synthesizers.base import Dimensions
+from synth_flax.synthesizers.base import LayerSpec
 from synth_flax.synthesizers.registry import VARIANTS, parse_variant
 
 Mixing = Literal["learned", "sum"]
@@ -20,15 +19,12 @@ class Mixture(nn.Module):
 
     variant: str
     mixing: Mixing
-    dims: Dimensions
-    use_bias: bool
-    dtype: DTypeLike
+    spec: LayerSpec
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
         parts = [
-            VARIANTS[name](self.dims, self.use_bias, self.dtype, name=name)(x_BxLxW)
-            for name in parse_variant(self.variant)
+            VARIANTS[name](self.spec, name=name)(x_BxLxW) for name in parse_variant(self.variant)
         ]
         if self.mixing == "learned" and len(parts) > 1:
             alpha = jax.nn.softmax(self.param("mixing", nn.initializers.zeros, (len(parts),)))

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from synth_flax.attention.logits import Logits
-from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, Dimensions, Synthesizer
+from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, LayerSpec, Synthesizer
 
 CONSTANTS = "constants"
 
@@ -14,14 +14,14 @@ class Random(Synthesizer):
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        shape = (self.dims.num_heads, self.dims.max_length, self.dims.max_length)
+        shape = (self.spec.num_heads, self.spec.max_length, self.spec.max_length)
         return Logits(table=self.table(shape))
 
     def table(self, shape: tuple[int, ...]) -> jax.Array:
         return self.param(TABLE, nn.initializers.normal(TABLE_STDDEV), shape)
 
     @staticmethod
-    def cost(dims: Dimensions) -> Cost:
+    def cost(spec: LayerSpec) -> Cost:
         return Cost()
 
 

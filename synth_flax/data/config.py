@@ -1,0 +1,45 @@
+"""The `data` and `tokenizer` sections of a config."""
+
+import dataclasses
+from typing import Literal
+
+from synth_flax.fields import Count, Positive
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskData:
+    """The data of one task in a mixture."""
+
+    train: str | None = None
+    eval: str | None = None
+    prefix: str | None = None
+    weight: Positive | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    train: str | None = None
+    eval: str | None = None
+    prefix: str | None = None
+    root: str | None = None
+    tasks: dict[str, TaskData] = dataclasses.field(default_factory=dict)
+    mixing_cap: Count = 2**19
+
+    encoding: str = "utf-8"
+    columns: tuple[str, ...] = ()
+    text_column: str = "text"
+    label_column: str = "label"
+    source_column: str = "source"
+    target_column: str = "target"
+
+    buckets: Count = 4
+    packing: bool = False
+    eval_limit: Count | None = None
+    cache_dir: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerConfig:
+    kind: Literal["bytes", "sentencepiece"] = "bytes"
+    vocab_size: Count = 8000
+    path: str | None = None

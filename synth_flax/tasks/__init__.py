@@ -1,0 +1,1 @@
+"""A task is its examples, its objective and its metrics."""

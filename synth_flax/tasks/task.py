@@ -1,0 +1,51 @@
+"""What a task is."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Literal
+
+from synth_flax.data.config import DataConfig
+from synth_flax.data.records import Layout, Record
+
+Objective = Literal["language_modeling", "span_corruption", "text_to_text", "classification"]
+Metrics = dict[str, float | int | str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """Attributes:
+    source: what the model reads; all there is to an unsupervised example.
+    target: what it should write, or the label's name. None if the example is unlabelled.
+    details: anything more that the task's metrics need.
+    """
+
+    source: str
+    target: str | None = None
+    details: Any = None
+
+
+class Task:
+    """Turns records into examples, and predictions into scores. Subclass it to add a task."""
+
+    name: str
+    objective: ClassVar[Objective] = "text_to_text"
+    # The metrics whose mean is this task's score in a benchmark's average.
+    headline: tuple[str, ...] = ()
+
+    def __init__(self, data: DataConfig) -> None:
+        self.data = data
+
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.data.source_column,), optional=(self.data.target_column,))
+
+    def default_source(self, training: bool) -> str | None:
+        """Where the data is when the config does not say."""
+        return None
+
+    def examples(self, record: Record, training: bool) -> Iterable[Example]:
+        raise NotImplementedError
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        """Scores from 0 to 100, given one prediction for each labelled example."""
+        return {}
