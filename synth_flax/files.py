@@ -25,3 +25,8 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cache_root() -> epath.Path:
+    """Where tokens and compiled programs are kept between runs."""
+    return absolute(os.environ.get("SYNTH_FLAX_CACHE", "~/.cache/synth_flax"))
