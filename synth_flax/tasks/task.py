@@ -31,6 +31,10 @@ class Task:
     objective: ClassVar[Objective] = "text_to_text"
     # The metrics whose mean is this task's score in a benchmark's average.
     headline: tuple[str, ...] = ()
+    # Whether a source that is too long loses its start, rather than its end.
+    keep_end: ClassVar[bool] = False
+    # Whether a mixture only scores this task, and does not train on it.
+    evaluation_only: ClassVar[bool] = False
 
     def __init__(self, data: DataConfig) -> None:
         self.data = data
@@ -49,3 +53,10 @@ class Task:
     def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
         """Scores from 0 to 100, given one prediction for each labelled example."""
         return {}
+
+
+def targets_of(examples: Sequence[Example]) -> list[str]:
+    targets = [example.target for example in examples if example.target is not None]
+    if len(targets) != len(examples):
+        raise ValueError("only labelled examples can be scored")
+    return targets

@@ -1,0 +1,41 @@
+"""One label for a text."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from synth_flax.data.records import Layout, Record
+from synth_flax.tasks import values
+from synth_flax.tasks.metrics import labels
+from synth_flax.tasks.task import Example, Metrics, Task, targets_of
+
+
+class Classification(Task):
+    name = "classification"
+    objective = "classification"
+    headline = ("accuracy",)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.data.text_column,), optional=(self.data.label_column,))
+
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        yield Example(values.text(record, self.data.text_column), self._label(record))
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        targets = targets_of(examples)
+        return {
+            "accuracy": labels.accuracy(predictions, targets),
+            "macro_f1": labels.macro_f1(predictions, targets),
+        }
+
+    def _label(self, record: Record) -> str | None:
+        column = self.data.label_column
+        label = record.fields.get(column)
+        if label is None:
+            return None
+        if isinstance(label, str):
+            return values.text(record, column).strip()
+        if isinstance(label, int | float) and math.isfinite(label):
+            return json.dumps(label)  # As the file spells it, so that JSON and CSV agree.
+        raise values.bad_value(record, column, "a name or a number", label)
