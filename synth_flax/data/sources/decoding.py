@@ -1,0 +1,89 @@
+"""A file's bytes as text, with errors that name the file and the line."""
+
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, TextIO, cast
+
+from etils import epath
+
+from synth_flax.errors import UserError
+
+MAX_RECORD_CHARACTERS = 2**24
+STRETCH_CHARACTERS = 2**16
+_BOM = "\ufeff"
+
+
+def origin(path: epath.PathLike, line: int) -> str:
+    return f"{path}, line {line}"
+
+
+def extension(path: epath.Path) -> str:
+    """In lower case, and from under any `.gz`."""
+    return epath.Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def numbered_lines(
+    path: epath.Path, encoding: str, lone_cr_ends_line: bool = False
+) -> Iterator[tuple[int, str]]:
+    """Yields lines with their ends, and CRLF as LF."""
+    with _open_text(path, encoding, newline="" if lone_cr_ends_line else "\n") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
+            if len(line) == MAX_RECORD_CHARACTERS:
+                raise UserError(
+                    f"{origin(path, number)}: the line reaches the limit of "
+                    f"{MAX_RECORD_CHARACTERS:,} characters"
+                )
+            _require_decoded(line, path, number, encoding)
+            yield number, (line.removeprefix(_BOM) if number == 1 else line).replace("\r\n", "\n")
+
+
+def numbered_stretches(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yields the whole text, CRLF as LF, in stretches that end at a line end if one is near."""
+    with _open_text(path, encoding, newline="\n") as file:
+        number, held = 1, file.read(1).removeprefix(_BOM)
+        while stretch := held + (fresh := read_stretch(file)):
+            # A last CR may be half of a CRLF.
+            held = "\r" if fresh.endswith("\r") else ""
+            stretch = stretch.removesuffix(held).replace("\r\n", "\n")
+            _require_decoded(stretch, path, number, encoding)
+            if stretch:
+                yield number, stretch
+            number += stretch.count("\n")
+
+
+def read_stretch(file: TextIO) -> str:
+    return file.read(STRETCH_CHARACTERS) + file.readline(STRETCH_CHARACTERS)
+
+
+@contextlib.contextmanager
+def _open_text(path: epath.Path, encoding: str, newline: str) -> Iterator[TextIO]:
+    try:
+        with cast(BinaryIO, path.open("rb")) as stored:
+            binary: Any = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else stored
+            # Decoding runs ahead of the lines, so bad bytes are escaped and refused on arrival.
+            with io.TextIOWrapper(binary, encoding, "surrogateescape", newline) as file:
+                yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: damaged .gz file ({error})") from None
+    except UnicodeError:  # UTF-16 and UTF-32 can't escape every byte.
+        raise _wrong_encoding(str(path), encoding) from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from None
+
+
+def _require_decoded(text: str, path: epath.Path, first_line: int, encoding: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise _wrong_encoding(origin(path, line), encoding) from None
+
+
+def _wrong_encoding(where: str, encoding: str) -> UserError:
+    return UserError(
+        f"{where}: not valid {encoding.upper()} text; "
+        "set data.encoding to the file's encoding, such as cp1252 or utf-16"
+    )

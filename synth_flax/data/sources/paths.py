@@ -1,0 +1,71 @@
+"""Which files a source names: a path, a glob, or two of those with a comma between."""
+
+import glob
+import os
+import re
+
+from etils import epath
+
+from synth_flax.errors import UserError
+from synth_flax.files import absolute, is_remote
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def split_pair(source: str) -> list[str]:
+    """The two sides of `A,B`, or the source alone. Names may have commas of their own."""
+    if "," not in source or _matches(source):
+        return [source]
+    pairs = [
+        [source[: comma.start()], source[comma.end() :].lstrip()]
+        for comma in re.finditer(",", source)
+    ]
+    best = max(pairs, key=lambda sides: sum(bool(_matches(side)) for side in sides))
+    return best if all(best) else [source]
+
+
+def absolute_pattern(pattern: str) -> str:
+    path = absolute(pattern)
+    if is_remote(pattern) or not _WILDCARD.search(pattern) or path.exists():
+        return os.fspath(path)
+    # The working folder's own name is no pattern.
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern)))
+
+
+def list_files(pattern: str) -> list[epath.Path]:
+    paths = _matches(pattern)
+    if not paths:
+        problem = "no file matches" if _WILDCARD.search(pattern) else "no such file"
+        raise UserError(f"{absolute(pattern)}: {problem}")
+    files = [path for path in paths if not path.is_dir()]
+    if not files:
+        raise UserError(f"{paths[0]} is a directory; name a file, or a glob such as {paths[0]}/*")
+    return files
+
+
+def file_identity(path: epath.Path) -> str:
+    if is_remote(path):
+        remote = path.stat()
+        return f"{path} {remote.length} {remote.mtime}"
+    local = os.stat(path)  # epath rounds times to seconds.
+    return f"{path} {local.st_size} {local.st_mtime_ns}"
+
+
+def _matches(pattern: str) -> list[epath.Path]:
+    if not pattern:
+        return []
+    try:
+        if absolute(pattern).exists():
+            return [absolute(pattern)]
+        pattern = absolute_pattern(pattern)
+        wildcard = _WILDCARD.search(pattern)
+        if not wildcard:
+            return []
+        if "**" in pattern:
+            raise UserError(f"{pattern}: ** is not supported; write a * for each level of folders")
+        cut = pattern.rfind("/", 0, wildcard.start()) + 1
+        return sorted(epath.Path(pattern[:cut]).glob(pattern[cut:]), key=os.fspath)
+    except NotImplementedError:
+        raise UserError(f"{pattern}: can't read this kind of address; download it first") from None
+    except OSError as error:
+        raise UserError(f"{pattern}: {error.strerror or error}") from None

@@ -1,0 +1,109 @@
+"""From a source's name to the parts that read it."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from etils import epath
+
+from synth_flax.data.config import DataConfig
+from synth_flax.data.records import Layout, Part, Record
+from synth_flax.data.sources.builtin import BUILTIN_PREFIX, open_builtin
+from synth_flax.data.sources.decoding import extension
+from synth_flax.data.sources.json_lines import read_json_lines
+from synth_flax.data.sources.parlai import read_parlai
+from synth_flax.data.sources.paths import absolute_pattern, file_identity, list_files, split_pair
+from synth_flax.data.sources.tables import read_table
+from synth_flax.data.sources.text_files import read_aligned, read_lines, read_running_text
+from synth_flax.data.sources.tfds import TFDS_PREFIX, open_tfds
+from synth_flax.errors import UserError
+
+Reader = Callable[..., Iterator[Record]]
+
+_BY_EXTENSION: dict[str, Reader] = {
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".jsonl": read_json_lines,
+    ".json": read_json_lines,
+}
+_BY_LAYOUT: dict[str, Reader] = {
+    "running_text": read_running_text,
+    "lines": read_lines,
+    "parlai": read_parlai,
+}
+
+
+def open_source(source: str, layout: Layout, data: DataConfig) -> list[Part]:
+    """Lists the parts without reading them. Each can be pickled, to be read in another process."""
+    if source.startswith(TFDS_PREFIX):
+        return open_tfds(source, layout)
+    if source.startswith(BUILTIN_PREFIX):
+        return open_builtin(source, layout)
+    _require_encoding(data.encoding)
+    sides = [list_files(pattern) for pattern in split_pair(source)]
+    if len(sides) == 1:
+        return [_part(_reader(path, layout), [path], layout, data) for path in sides[0]]
+    _require_alignable(source, sides[0], sides[1], layout)
+    return [_part(read_aligned, pair, layout, data) for pair in zip(*sides, strict=True)]
+
+
+def absolute_source(source: str) -> str:
+    """The same source, from any working folder."""
+    if source.startswith((TFDS_PREFIX, BUILTIN_PREFIX)):
+        return source
+    return ",".join(map(absolute_pattern, split_pair(source)))
+
+
+def _reader(path: epath.Path, layout: Layout) -> Reader:
+    if extension(path) in _BY_EXTENSION:
+        return _BY_EXTENSION[extension(path)]
+    if layout.text_files != "parlai" and len(layout.required) > 1:
+        raise UserError(
+            f"{path}: plain text has one column, but this task needs "
+            f"{', '.join(layout.required)}; use a .csv, .tsv or .jsonl file"
+        )
+    return _BY_LAYOUT[layout.text_files]
+
+
+def _part(reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: DataConfig) -> Part:
+    return Part(
+        identity=" ".join([*map(file_identity, paths), data.encoding, *data.columns]),
+        read=functools.partial(_read_some, reader, paths, layout, data),
+        running_text=reader is read_running_text,
+    )
+
+
+def _read_some(
+    reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: DataConfig
+) -> Iterator[Record]:
+    records = reader(*paths, layout, data)
+    first = next(records, None)
+    if first is None:
+        raise UserError(f"{paths[0]}: the file is empty, or has only a header")
+    yield first
+    yield from records
+
+
+def _require_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise UserError(
+            f"unknown data.encoding {encoding!r}; give a name such as utf-8, cp1252 or utf-16"
+        ) from None
+
+
+def _require_alignable(
+    source: str, firsts: list[epath.Path], seconds: list[epath.Path], layout: Layout
+) -> None:
+    if (
+        len(layout.required) > 2
+        or len(layout.required + layout.optional) < 2
+        or layout.text_files == "parlai"
+        or any(extension(path) in _BY_EXTENSION for path in firsts + seconds)
+    ):
+        raise UserError(
+            f"{source}: A,B means two plain text files aligned by line, for a task with two "
+            "columns; to read several files, use a glob"
+        )
+    if len(firsts) != len(seconds):
+        raise UserError(f"{source}: the two sides match {len(firsts)} and {len(seconds)} files")
