@@ -71,7 +71,7 @@ def benchmark_averages(scores: Mapping[str, Metrics]) -> Metrics:
     """Each benchmark's average, over those of its tasks that have their headline metrics."""
     averages: Metrics = {}
     for benchmark, tasks in GROUPS.items():
-        headlines = collections.defaultdict(list)
+        headlines: dict[str, list[float]] = collections.defaultdict(list)
         for task in tasks:
             metrics = scores.get(task.name, {})
             if all(key in metrics for key in task.headline):
