@@ -1,5 +1,33 @@
 """Synthesizer attention (Tay et al., 2020) in JAX and Flax."""
 
-from synth_flax.layers.self_attention import SynthesizerAttention
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["SynthesizerAttention"]
+if TYPE_CHECKING:
+    from synth_flax.data.records import Layout
+    from synth_flax.layers.self_attention import SynthesizerAttention
+    from synth_flax.tasks.registry import register_task
+    from synth_flax.tasks.task import Example, Task
+    from synth_flax.trained_model import load
+
+__all__ = ["Example", "Layout", "SynthesizerAttention", "Task", "load", "register_task"]
+
+# Imported on first use, so that the layer alone costs no more than Flax.
+_MODULES = {
+    "Example": "tasks.task",
+    "Layout": "data.records",
+    "SynthesizerAttention": "layers.self_attention",
+    "Task": "tasks.task",
+    "load": "trained_model",
+    "register_task": "tasks.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'synth_flax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"synth_flax.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from synth_flax.fields import Count, NonNegative, Seed, Share
+from synth_flax.settings.ranges import Count, NonNegative, Seed, Share
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Timing under jit, and compiling for pods that are not there."""

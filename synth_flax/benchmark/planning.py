@@ -1,0 +1,114 @@
+"""Compiles the real train step with the real TPU compiler, for a pod that is not there."""
+
+import dataclasses
+import importlib.util
+import math
+import os
+import re
+import time
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from synth_flax.data.batching import collate
+from synth_flax.errors import UserError
+from synth_flax.models.classifier import Classifier
+from synth_flax.models.flops import training_flops
+from synth_flax.models.parameters import count_parameters
+from synth_flax.parallel.chips import CHIPS, GIB
+from synth_flax.parallel.mesh import build_mesh, by_rows
+from synth_flax.parallel.modes import MeshMode
+from synth_flax.training import experiment
+from synth_flax.training.config import Config
+from synth_flax.training.state import abstract_state, shardings
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def plan_training(config: Config, topology: str) -> dict[str, Any]:
+    """Reads no data: the batch has its longest shape, and the vocabulary its largest size."""
+    devices = _absent_devices(topology)
+    # `pmap` needs real devices. It runs the program of a mesh that has only the data axis.
+    mesh = build_mesh(config.parallel, devices)
+    experiment.check_divisible(config, mesh)
+    classes = 2 if config.architecture is Classifier else 0
+    step = experiment.build_step(config, experiment.largest_vocabulary(config), classes)
+    state = abstract_state(step.network, step.optimizer, mesh)
+    batch = {
+        name: jax.ShapeDtypeStruct(
+            (config.train.batch_size, row.shape[1]), row.dtype, sharding=by_rows(mesh)
+        )
+        for name, row in collate([[]], config.limits, config.data.packing).items()
+    }
+
+    started = time.perf_counter()
+    with jax.set_mesh(mesh):
+        lowered = MeshMode(step, mesh, shardings(state)).jitted.lower(state, batch)
+    memory = _compile(lowered)
+    kind, flops = (
+        devices[0].device_kind,
+        training_flops(step.network, config.train.batch_size, *config.limits),
+    )
+    chip = CHIPS[kind]
+    return {
+        "chips": len(devices),
+        "chip": kind,
+        "mesh": ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items()),
+        "parameters": count_parameters(state.variables["params"]),
+        "flash_kernel": "tpu_custom_call" in lowered.as_text(),
+        "teraflops_per_step": flops / 1e12,
+        "seconds_per_step_at_peak": flops / (chip.peak_flops * len(devices)),
+        "state_gib_per_chip": sum(map(_bytes_per_device, jax.tree.leaves(state))) / GIB,
+        "memory_gib_per_chip": memory.needed / GIB,
+        "chip_memory_gib": chip.memory // GIB,
+        "fits": memory.compiled and memory.needed <= chip.memory,
+        "compile_seconds": time.perf_counter() - started,
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Memory:
+    needed: float
+    compiled: bool
+
+
+def _compile(lowered: jax.stages.Lowered) -> _Memory:
+    try:
+        stats: Any = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        # The compiler refuses a program that does not fit, and says what it would have taken.
+        used = re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", str(error))
+        if used:
+            return _Memory(float(used[1]) * _UNITS[used[2]], compiled=False)
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise UserError(f"the step does not fit: {str(error).splitlines()[0][:300]}") from error
+        raise
+    held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return _Memory(held + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes, True)
+
+
+def _bytes_per_device(leaf: jax.ShapeDtypeStruct) -> int:
+    return math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+
+
+def _absent_devices(topology: str) -> list[Any]:
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError('plan needs the TPU compiler: pip install ".[tpu]"')
+    # Otherwise the TPU library asks the cloud's metadata server what machine this is.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    # Nor is a real TPU claimed, and several plans may run at once.
+    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        devices = topologies.get_topology_desc(topology_name=topology, platform="tpu").devices
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(
+            f"no TPU topology {topology!r} ({cause}); try v5e:4x4 or v5p:2x2x4"
+        ) from error
+    if devices[0].device_kind not in CHIPS:
+        raise UserError(f"plan knows TPU v4, v5e, v5p and v6e, not {devices[0].device_kind}")
+    return devices

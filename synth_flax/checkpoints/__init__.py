@@ -1,0 +1,1 @@
+"""Runs on disk, through Orbax. Nothing here knows a model."""

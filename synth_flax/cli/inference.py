@@ -1,0 +1,78 @@
+"""`evaluate` and `generate`: the commands that take a trained model."""
+
+import json
+
+import click
+
+from synth_flax.cli.command import (
+    Command,
+    json_option,
+    overrides_argument,
+    print_results,
+    task_file_option,
+)
+
+
+@click.command(cls=Command)
+@click.argument("model")
+@overrides_argument
+@json_option
+@click.option("--predictions", metavar="FILE", help="Write the predictions here, as JSON lines.")
+@task_file_option
+def evaluate(
+    model: str, overrides: tuple[str, ...], as_json: bool, predictions: str | None
+) -> None:
+    """Score MODEL, a run folder, on its evaluation data or on data.eval=SOURCE."""
+    from synth_flax import files, load
+    from synth_flax.parallel.hosts import is_lead_host
+
+    trained = load(model, overrides)
+    if predictions is None:
+        print_results(trained.evaluate(), as_json)
+        return
+    metrics, rows = trained.predict()
+    print_results(metrics, as_json)
+    if is_lead_host():
+        path = files.absolute(predictions)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(
+            path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+        )
+
+
+@click.command(cls=Command)
+@click.argument("model")
+@overrides_argument
+@click.option("--prompt", "prompts", multiple=True, help="A prompt; may be repeated.")
+@click.option("--input", "input_file", metavar="FILE", help="A file of prompts, one a line.")
+@json_option
+@task_file_option
+def generate(
+    model: str,
+    overrides: tuple[str, ...],
+    prompts: tuple[str, ...],
+    input_file: str | None,
+    as_json: bool,
+) -> None:
+    """Continue, translate, summarise or label text with MODEL, a run folder."""
+    from synth_flax import files, load
+    from synth_flax.data.sources.decoding import numbered_lines
+    from synth_flax.parallel.hosts import is_lead_host
+
+    if bool(prompts) == bool(input_file):
+        raise click.UsageError("give either --prompt or --input")
+    trained = load(model, overrides)
+    texts = list(prompts)
+    if input_file:
+        lines = numbered_lines(files.absolute(input_file), trained.config.data.encoding)
+        texts = [line.removesuffix("\n") for _, line in lines]
+    outputs = trained.generate(texts)
+    if not is_lead_host():
+        return
+    for prompt, output in zip(texts, outputs, strict=True):
+        if as_json:
+            click.echo(json.dumps({"prompt": prompt, "output": output}, ensure_ascii=False))
+        elif "encoder" in trained.network.sides:
+            click.echo(" ".join(output.splitlines()))  # Line n answers prompt n.
+        else:
+            click.echo(prompt + output)

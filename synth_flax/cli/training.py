@@ -1,0 +1,51 @@
+"""`train`, `prepare` and `plan`: the commands that take a config."""
+
+import click
+
+from synth_flax.cli.command import (
+    Command,
+    json_option,
+    overrides_argument,
+    print_results,
+    task_file_option,
+)
+
+
+@click.command(cls=Command)
+@click.argument("config", default="demo")
+@overrides_argument
+@task_file_option
+def train(config: str, overrides: tuple[str, ...]) -> None:
+    """Train a model; run it again to resume. CONFIG is a YAML file, or a name from `list`."""
+    from synth_flax.training import trainer
+    from synth_flax.training.configuring import read_config
+
+    if "=" in config and not config.endswith((".yaml", ".yml")):
+        config, overrides = "demo", (config, *overrides)
+    print_results(trainer.train(read_config(config, overrides)))
+
+
+@click.command(cls=Command)
+@click.argument("config")
+@overrides_argument
+@task_file_option
+def prepare(config: str, overrides: tuple[str, ...]) -> None:
+    """Build CONFIG's missing TFDS data sets, and tokenise its data into the cache."""
+    from synth_flax.training.configuring import read_config
+    from synth_flax.training.preparing import prepare_data
+
+    prepare_data(read_config(config, overrides))
+
+
+@click.command(cls=Command)
+@click.argument("config")
+@overrides_argument
+@click.option("--topology", required=True, help="The TPU slice, such as v5e:4x4.")
+@json_option
+@task_file_option
+def plan(config: str, overrides: tuple[str, ...], topology: str, as_json: bool) -> None:
+    """Compile CONFIG's train step for a TPU pod that isn't there, and see whether it fits."""
+    from synth_flax.benchmark.planning import plan_training
+    from synth_flax.training.configuring import read_config
+
+    print_results(plan_training(read_config(config, overrides, inherit=False), topology), as_json)

@@ -1,0 +1,86 @@
+"""Collections of examples that can be read in any order."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from synth_flax.data.corpus import Corpus
+from synth_flax.data.encoding import NO_TOKENS, Pair
+
+
+class Examples(Protocol):
+    """A draw is `epoch * len(examples) + index`, for an example may change with the epoch."""
+
+    def __len__(self) -> int: ...
+
+    def lengths(self, draws: np.ndarray) -> np.ndarray:
+        """`[len(draws), 2]`, the source and target lengths, without reading any token."""
+
+    def read(self, draws: np.ndarray) -> list[Pair]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class PairList:
+    pairs: Sequence[Pair]
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def lengths(self, draws: np.ndarray) -> np.ndarray:
+        return np.array([(len(source), len(decoder) - 1) for source, decoder in self.read(draws)])
+
+    def read(self, draws: np.ndarray) -> list[Pair]:
+        return [self.pairs[draw] for draw in draws]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingWindows:
+    """Full windows of a stream, seen as a ring. Each epoch cuts the ring at other places."""
+
+    corpus: Corpus
+    stop: int
+    length: int
+    seed: int
+
+    def __len__(self) -> int:
+        return -(-self.stop // self.length)
+
+    def lengths(self, draws: np.ndarray) -> np.ndarray:
+        return np.tile([0, self.length], (len(draws), 1))
+
+    def read(self, draws: np.ndarray) -> list[Pair]:
+        return [self._window(*divmod(int(draw), len(self))) for draw in draws]
+
+    def _window(self, epoch: int, index: int) -> Pair:
+        shift = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
+        start = (shift + index * self.length) % self.stop
+        end = start + self.length + 1
+        pieces = [(start, min(end, self.stop)), (0, end - self.stop)]
+        return Pair(NO_TOKENS, np.concatenate([self.corpus.read_stream(*p) for p in pieces]))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoringWindows:
+    """Consecutive windows, in which each token of `[start, stop)` is a target exactly once."""
+
+    corpus: Corpus
+    start: int
+    stop: int
+    length: int
+    eos_id: int
+
+    def __len__(self) -> int:
+        return -(-(self.stop - self.start) // self.length)
+
+    def lengths(self, draws: np.ndarray) -> np.ndarray:
+        targets = np.minimum(self.length, self.stop - self.start - draws * self.length)
+        return np.stack([np.zeros_like(targets), targets], axis=1)
+
+    def read(self, draws: np.ndarray) -> list[Pair]:
+        return [self._window(self.start + int(draw) * self.length) for draw in draws]
+
+    def _window(self, first: int) -> Pair:
+        ids = self.corpus.read_stream(max(first - 1, 0), min(first + self.length, self.stop))
+        return Pair(NO_TOKENS, ids if first else np.insert(ids, 0, self.eos_id))

@@ -1,0 +1,142 @@
+"""The endless stream of training batches, on Grain.
+
+The seed fixes an order of examples. That order is cut into windows, and each window is arranged
+into batches from its lengths. Every host makes the same arrangement and reads only its own rows,
+and a place in the stream is two numbers, so it starts anywhere at once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from synth_flax.data import batching
+from synth_flax.data.batching import Plan, Rows
+from synth_flax.data.encoding import Shape
+from synth_flax.data.examples import Examples
+
+WINDOW_BATCHES = 64
+PREFETCHED_BATCHES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Which examples make up each global batch."""
+
+    tasks: Sequence[Examples]
+    weights: Sequence[float]
+    limits: Shape
+    batch_size: int
+    seed: int
+    buckets: int
+    packing: bool
+
+    def window(self, number: int) -> tuple[np.ndarray, list[Plan]]:
+        """A window's picks, rows of (task, draw), and its batches, whose numbers refer to them."""
+        picks = self._picks(number * self._window_size, self._window_size)
+        lengths = self._lengths(picks)
+        if self.packing:
+            return picks, batching.plan_packing(lengths, self.batch_size, self.limits)
+        # One bucket has nothing to sort by.
+        plans = batching.plan_buckets(lengths * (self.buckets > 1), self.batch_size, self.shapes)
+        if self.buckets == 1 or (lengths == lengths[0]).all():
+            return picks, plans
+        return picks, [plans[i] for i in self._shuffled(len(plans), self.seed + number)]
+
+    @functools.cached_property
+    def shapes(self) -> list[Shape]:
+        if self.packing or self.buckets == 1:
+            return [self.limits]
+        return batching.bucket_shapes(self._first_lengths, self.buckets, self.limits)
+
+    def read(self, picks: np.ndarray, plan: Plan, rows: np.ndarray) -> Rows:
+        members = batching.own_rows(plan, rows)
+        wanted = np.array([member for row in members for member in row], int)
+        pairs = {}
+        for task, examples in enumerate(self.tasks):
+            own = wanted[picks[wanted, 0] == task]
+            pairs.update(zip(own.tolist(), examples.read(picks[own, 1]), strict=True))
+        filled = [[pairs[member] for member in row] for row in members]
+        return batching.collate(filled, plan.shape, self.packing)
+
+    @functools.cached_property
+    def _window_size(self) -> int:
+        if self.packing:
+            fullness = self._first_lengths.mean(0) / np.maximum(self.limits, 1)
+            return int(WINDOW_BATCHES * self.batch_size / fullness.max())
+        # No longer than an epoch, or sorting would put an example's repeats into one batch.
+        batches = sum(map(len, self.tasks)) // self.batch_size
+        return self.batch_size * min(max(batches, 1), WINDOW_BATCHES)
+
+    @functools.cached_property
+    def _first_lengths(self) -> np.ndarray:
+        return self._lengths(self._picks(0, WINDOW_BATCHES * self.batch_size))
+
+    @functools.cached_property
+    def _order(self) -> grain.MapDataset:
+        def picks_of(task: int, size: int) -> grain.MapDataset:
+            indices = self._shuffled(size, self.seed + task).repeat()
+            return indices.map_with_index(lambda turn, index: (task, turn - turn % size + index))
+
+        orders = [picks_of(task, len(examples)) for task, examples in enumerate(self.tasks)]
+        return grain.MapDataset.mix(orders, self.weights) if len(orders) > 1 else orders[0]
+
+    @staticmethod
+    def _shuffled(size: int, seed: int) -> grain.MapDataset:
+        return grain.MapDataset.range(size).shuffle(seed=seed)
+
+    def _picks(self, start: int, count: int) -> np.ndarray:
+        return np.array([self._order[turn] for turn in range(start, start + count)])
+
+    def _lengths(self, picks: np.ndarray) -> np.ndarray:
+        lengths = np.zeros_like(picks)
+        for task, examples in enumerate(self.tasks):
+            own = picks[:, 0] == task
+            lengths[own] = examples.lengths(picks[own, 1])
+        return lengths
+
+
+class _Batches(grain.IterDataset):
+    def __init__(self, schedule: Schedule, rows: np.ndarray) -> None:
+        super().__init__()
+        self._schedule, self._rows = schedule, rows
+
+    def __iter__(self) -> grain.DatasetIterator:
+        return _BatchIterator(self._schedule, self._rows)
+
+
+class _BatchIterator(grain.DatasetIterator):
+    def __init__(self, schedule: Schedule, rows: np.ndarray) -> None:
+        super().__init__()
+        self._schedule, self._rows = schedule, rows
+        self._arrange = functools.lru_cache(maxsize=1)(schedule.window)
+        self._window = self._batch = 0
+
+    def __next__(self) -> Rows:
+        picks, plans = self._arrange(self._window)
+        plan = plans[self._batch]
+        finished, self._batch = divmod(self._batch + 1, len(plans))
+        self._window += finished
+        return self._schedule.read(picks, plan, self._rows)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"window": self._window, "batch": self._batch}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._window, self._batch = state["window"], state["batch"]
+
+
+def load_batches(
+    schedule: Schedule, rows: np.ndarray, place: dict[str, int] | None, put: Callable[[Rows], Any]
+) -> grain.DatasetIterator:
+    """Yields `put(rows of a batch)` from `place` on, made ahead of time in another thread."""
+    batches = _Batches(schedule, rows).map(put)
+    prefetched = grain.experimental.ThreadPrefetchIterDataset(
+        batches, prefetch_buffer_size=PREFETCHED_BATCHES
+    ).__iter__()
+    if place is not None:
+        prefetched.set_state(place)
+    return prefetched

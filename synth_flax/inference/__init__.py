@@ -1,0 +1,1 @@
+"""Running a trained network: losses, labels and generated text, on any mesh."""

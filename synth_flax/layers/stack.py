@@ -1,0 +1,82 @@
+"""An encoder or a decoder: positions, blocks and a last norm."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from synth_flax.attention.mask import Mask
+from synth_flax.layers.block import Block, BlockState, Surroundings, dropout, norm
+from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.cross_attention import Memory
+from synth_flax.layers.layer_groups import group_layers, group_name
+from synth_flax.layers.position_bias import PositionBias
+from synth_flax.mesh_axes import shard_activations
+from synth_flax.synthesizers.random import CONSTANTS
+
+States = tuple[BlockState, ...]
+
+
+class Stack(nn.Module):
+    config: ModelConfig
+    side: Side
+
+    @nn.compact
+    def __call__(
+        self, x_BxLxW: jax.Array, context: Mask | States, memory: Memory | None = None
+    ) -> tuple[jax.Array, States]:
+        """Runs a full pass under a mask, or one decoding step from the states returned before.
+
+        Scanned layers return no states: decoding unstacks them, so that caches change in place.
+        """
+        config, causal = self.config, self.side == "decoder"
+        max_length = config.max_target_length if causal else config.max_length
+        x = x_BxLxW + self._position_embeddings(x_BxLxW.shape[1], context, max_length)
+        x = shard_activations(dropout(self, config.dropout, x.astype(config.dtype)))
+        # One bias serves every layer, as in T5.
+        bias = PositionBias(
+            config.position_bias, config.num_heads, max_length, causal, name="position_bias"
+        )
+        around = Surroundings(context if isinstance(context, Mask) else None, bias(), memory)
+
+        variants, states = config.variants(self.side), []
+        for layers in group_layers(variants, config.scan):
+            scanned = len(layers) > 1
+            block_class = nn.remat(Block, prevent_cse=not scanned) if config.remat else Block
+            block = block_class(
+                config, variants[layers[0]], max_length, causal, name=group_name(layers)
+            )
+            if scanned:
+                x, _ = nn.scan(
+                    lambda block, x, _: (block(x, around)[0], None),
+                    variable_axes={"params": 0, CONSTANTS: 0},
+                    split_rngs={"params": True, "dropout": True},
+                    length=len(layers),
+                )(block, x, None)
+            else:
+                x, state = block(
+                    x, around, None if isinstance(context, Mask) else context[layers[0]]
+                )
+                states.append(state)
+        return norm(config, "norm")(x), tuple(states)
+
+    def _position_embeddings(
+        self, length: int, context: Mask | States, max_length: int
+    ) -> jax.Array | float:
+        config = self.config
+        if config.position_embedding == "none":
+            return 0.0
+        if config.position_embedding == "sinusoidal":
+            table = _sinusoids(max_length, config.width)
+        else:
+            stddev = 0.02 if config.embedding_scale == "none" else 1.0
+            shape = (max_length, config.width)
+            table = self.param("positions", nn.initializers.normal(stddev), shape)
+        if not isinstance(context, Mask):
+            return table[context[0].cache.attention.lengths[:, None]]
+        return table[:length] if context.positions is None else table[context.positions]
+
+
+def _sinusoids(length: int, width: int) -> jax.Array:
+    frequencies = 10_000 ** -jnp.linspace(0, 1, -(-width // 2))
+    angles = jnp.arange(length)[:, None] * frequencies
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)[:, :width]

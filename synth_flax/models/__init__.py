@@ -1,0 +1,1 @@
+"""The decoder, the encoder-decoder and the classifier, built from the same blocks."""

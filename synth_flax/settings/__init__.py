@@ -1,0 +1,1 @@
+"""Reads YAML files and `key=value` overrides into frozen dataclasses."""

@@ -1,0 +1,52 @@
+"""What a run reports: `metrics.jsonl` and TensorBoard."""
+
+import json
+import math
+import os
+
+from etils import epath
+
+from synth_flax import files
+from synth_flax.tasks.task import Metrics
+
+
+def to_json(metrics: Metrics) -> str:
+    """Strict JSON, in which an infinite perplexity is null."""
+    return json.dumps(
+        {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v
+            for k, v in metrics.items()
+        }
+    )
+
+
+class MetricsLog:
+    """Opening it forgets the rows after `resumed_step`, whose steps are about to be run again."""
+
+    def __init__(self, workdir: epath.Path, resumed_step: int | None) -> None:
+        from tensorboardX import SummaryWriter  # Slow to import.
+
+        self._path = workdir / "metrics.jsonl"
+        last = -1 if resumed_step is None else resumed_step
+        text = self._path.read_text() if self._path.exists() else ""
+        # What follows the last newline is empty, or was torn by a crash.
+        self._lines = [line for line in text.split("\n")[:-1] if json.loads(line)["step"] <= last]
+        self._rewrite()
+        self._board = SummaryWriter(os.fspath(workdir / "tensorboard"), purge_step=last + 1)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        self._lines.append(to_json({"step": step, **metrics}))
+        if files.is_remote(self._path):  # A bucket's objects cannot be appended to.
+            self._rewrite()
+        else:
+            with self._path.open("a") as file:
+                file.write(self._lines[-1] + "\n")
+        for key, value in metrics.items():
+            if not isinstance(value, str) and math.isfinite(value):
+                self._board.add_scalar(key, value, step)
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _rewrite(self) -> None:
+        files.write_whole(self._path, "".join(line + "\n" for line in self._lines).encode())

@@ -1,0 +1,113 @@
+"""AdamW or Adafactor, with a schedule, clipping, and a faster rate for attention tables.
+
+Each parameter has an optimizer state of its own, in a tree shaped like the parameters. So the
+state is sharded, frozen, and stacked for scanning exactly as they are.
+"""
+
+import dataclasses
+import fnmatch
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from synth_flax.errors import UserError, require_known
+from synth_flax.layers.layer_groups import is_stacked
+from synth_flax.models.parameters import Path, is_decayed, is_table, map_parameters
+from synth_flax.settings.ranges import NonNegative, Positive, Rate
+from synth_flax.synthesizers.base import TABLE_STDDEV
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "adafactor"] = "adamw"
+    learning_rate: Positive = 3e-3
+    schedule: Literal["cosine", "linear", "inverse_sqrt", "constant"] = "cosine"
+    warmup_fraction: Rate = 0.05
+    final_fraction: Rate = 0.1
+    table_multiplier: Positive = 30.0
+    weight_decay: NonNegative = 0.1
+    clip_norm: Positive | None = 1.0
+    beta1: Rate = 0.9
+    beta2: Rate = 0.99
+    epsilon: Positive = 1e-8
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    config: OptimizerConfig
+    steps: int
+    freeze: tuple[str, ...] = ()
+
+    def learning_rate(self, step: jax.Array) -> jax.Array:
+        """The rate of the update that follows `step` finished ones."""
+        config, peak = self.config, self.config.learning_rate
+        warmup = max(round(config.warmup_fraction * self.steps), 1)
+        remaining, final = max(self.steps - warmup, 1), config.final_fraction
+        decays: dict[str, optax.Schedule] = {
+            "cosine": optax.cosine_decay_schedule(peak, remaining, final),
+            "linear": optax.linear_schedule(peak, peak * final, remaining),
+            "inverse_sqrt": lambda since: peak * jnp.sqrt(warmup / (warmup + since)),
+            "constant": optax.constant_schedule(peak),
+        }
+        rise = optax.linear_schedule(0, peak, warmup)
+        return jnp.asarray(
+            optax.join_schedules([rise, decays[config.schedule]], [warmup])(step + 1)
+        )
+
+    def is_frozen(self, path: Path) -> bool:
+        return any(fnmatch.fnmatchcase("/".join(path), pattern) for pattern in self.freeze)
+
+    def check_freeze(self, params: Any) -> None:
+        paths = jax.tree.leaves(map_parameters(lambda path, _: "/".join(path), params))
+        for pattern in self.freeze:
+            if not fnmatch.filter(paths, pattern):
+                require_known("parameter in train.freeze", pattern, paths)
+        if all(self.is_frozen(tuple(path.split("/"))) for path in paths):
+            raise UserError("train.freeze leaves no parameter to train")
+
+    def init(self, params: Any) -> Any:
+        return map_parameters(lambda path, param: self._rule(path).init(param), params)
+
+    def update(self, gradients: Any, state: Any, params: Any, step: jax.Array) -> tuple[Any, Any]:
+        """Returns the new parameters and state."""
+        if self.config.clip_norm is not None:
+            clip = optax.clip_by_global_norm(self.config.clip_norm)
+            gradients, _ = clip.update(gradients, optax.EmptyState())
+        rate = self.learning_rate(step)
+
+        def update_one(path: Path, param: jax.Array, gradient: jax.Array, state: Any) -> Any:
+            direction, state = self._rule(path).update(gradient, state, param)
+            return param - rate * direction, state
+
+        pairs = map_parameters(update_one, params, gradients, state)
+        return (
+            jax.tree.map(lambda _, pair: pair[0], params, pairs),
+            jax.tree.map(lambda _, pair: pair[1], params, pairs),
+        )
+
+    def _rule(self, path: Path) -> optax.GradientTransformation:
+        config = self.config
+        if self.is_frozen(path):
+            return optax.set_to_zero()
+        multiplier = config.table_multiplier if is_table(path) else 1.0
+        if config.name == "adamw":
+            parts = [
+                optax.scale_by_adam(config.beta1, config.beta2, config.epsilon),
+                optax.scale(multiplier),
+            ]
+        else:
+            # Adafactor steps in proportion to a parameter's size. A table is taken to be at least
+            # `multiplier` times its first size: multiplying the step would compound as it grows.
+            least_size = multiplier * TABLE_STDDEV if is_table(path) else 1e-3
+            parts = [
+                optax.scale_by_factored_rms(min_dim_size_to_factor=32),
+                optax.clip_by_block_rms(1.0),
+                optax.scale_by_param_block_rms(least_size),
+            ]
+        decay = optax.add_decayed_weights(config.weight_decay if is_decayed(path) else 0.0)
+        rule = optax.chain(*parts, decay)
+        if is_stacked(path):  # Each layer then moves just as it would unscanned.
+            return optax.GradientTransformation(jax.vmap(rule.init), jax.vmap(rule.update))
+        return rule

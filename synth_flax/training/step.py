@@ -1,0 +1,94 @@
+"""The one train step: a pure function, which `jit` or `pmap` spreads over the devices."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from synth_flax.models.network import Batch, Network
+from synth_flax.models.parameters import Path, map_parameters
+from synth_flax.training.optimizer import Optimizer
+from synth_flax.training.state import TrainState
+
+
+class StepMetrics(NamedTuple):
+    """`loss` is in nats a target, without smoothing. `tokens` are those of sources and targets."""
+
+    loss: Any
+    gradient_norm: Any
+    learning_rate: Any
+    tokens: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainStep:
+    network: Network
+    optimizer: Optimizer
+    seed: int = 0
+    accumulation: int = 1
+    label_smoothing: float = 0.0
+
+    def __call__(
+        self, state: TrainState, batch: Batch, axis_name: str | None = None
+    ) -> tuple[TrainState, StepMetrics]:
+        key = jax.random.fold_in(jax.random.key(self.seed), state.step)
+        if axis_name is not None:
+            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+        # Sums, divided only at the end, weigh devices and micro-batches by their tokens.
+        source_tokens = batch["source_valid"].sum() if "source_valid" in batch else 0
+        sums = (*self._accumulate(state, batch, key), batch["weights"].sum(), source_tokens)
+        if axis_name is not None:
+            sums = jax.lax.psum(sums, axis_name)
+        gradients, loss, targets, source_tokens = sums
+        gradients, loss = jax.tree.map(lambda x: x / jnp.maximum(targets, 1), (gradients, loss))
+
+        params, optimizer_state = self.optimizer.update(
+            gradients, state.optimizer, state.variables["params"], state.step
+        )
+        rate = self.optimizer.learning_rate(state.step)
+        metrics = StepMetrics(loss, optax.tree.norm(gradients), rate, targets + source_tokens)
+        return TrainState(
+            state.step + 1, {**state.variables, "params": params}, optimizer_state
+        ), metrics
+
+    def _accumulate(self, state: TrainState, batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
+        def gradients_and_loss(batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
+            return jax.grad(self._losses, has_aux=True)(
+                state.variables["params"], state, batch, key
+            )
+
+        if self.accumulation == 1:
+            return gradients_and_loss(batch, key)
+
+        def add(total: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+            return optax.tree.add(total, gradients_and_loss(*inputs)), None
+
+        # Dealt out in turn, so that every device keeps its own rows.
+        micro_batches = {
+            name: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)
+            for name, x in batch.items()
+        }
+        zeros = (optax.tree.zeros_like(state.variables["params"]), jnp.zeros(()))
+        return jax.lax.scan(add, zeros, (micro_batches, jax.random.split(key, self.accumulation)))[
+            0
+        ]
+
+    def _losses(
+        self, params: Any, state: TrainState, batch: Batch, key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The summed loss with label smoothing, and without."""
+
+        def hold(path: Path, param: jax.Array) -> jax.Array:
+            return jax.lax.stop_gradient(param) if self.optimizer.is_frozen(path) else param
+
+        variables = {**state.variables, "params": map_parameters(hold, params)}
+        logits = self.network.apply(variables, batch, rngs={"dropout": key})
+        # A comparison, unlike a gather, is local where the vocabulary is sharded.
+        is_target = batch["targets"][..., None] == jnp.arange(logits.shape[-1])
+        normaliser = jax.nn.logsumexp(logits, axis=-1)
+        smoothed = losses = normaliser - logits.sum(-1, where=is_target)
+        if self.label_smoothing:
+            smoothed += self.label_smoothing * (normaliser - logits.mean(-1) - losses)
+        return smoothed.sum(where=batch["weights"]), losses.sum(where=batch["weights"])

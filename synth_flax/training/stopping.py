@@ -1,0 +1,40 @@
+"""Turns SIGTERM and Ctrl-C into a request to save and stop, at one step on every host."""
+
+import signal
+import threading
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self.signal_number: int = signal.SIGTERM
+        self._received = False
+        self._earlier: dict[int, Any] = {}
+        # With several hosts JAX's runtime owns SIGTERM, and finds a step that all can stop at.
+        self._shared = jax.process_count() > 1
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
+            self._earlier = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def due(self, step: int) -> bool:
+        """Must be asked at every step."""
+        return (
+            multihost_utils.reached_preemption_sync_point(step) if self._shared else self._received
+        )
+
+    def _receive(self, number: int, _: object) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received, self.signal_number = True, number
+        if self._shared:
+            signal.raise_signal(signal.SIGTERM)
