@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
 from synth_flax.attention.operands import Operands, feature_logits, matmul
-from synth_flax.attention.tiles import HIDDEN, Span, Tile, Window
+from synth_flax.attention.tiles import HIDDEN, Span, Tile, Window, exp_below_peak
 
 Carry = TypeVar("Carry")
 
@@ -79,11 +79,6 @@ def _fold_keys(
     return jax.lax.fori_loop(0, start // size + 1 if mask.causal else length // size, body, carry)
 
 
-def _exponentials(logits: jax.Array, peak: jax.Array, visible: jax.Array) -> jax.Array:
-    # A huge logit, recomputed with other rounding, may exceed its own peak and overflow.
-    return jnp.where(visible, jnp.exp(jnp.minimum(logits - peak, 0)), 0)
-
-
 def _dropped(weights: jax.Array, tile: Tile, dropout: jax.Array | None) -> jax.Array:
     return weights if dropout is None else weights * tile.crop(dropout)
 
@@ -98,7 +93,7 @@ def _softmax(
     def add_tile(tile: Tile, seen: _Softmax) -> _Softmax:
         logits, visible = tile.logits(operands), tile.visible()
         peak = jnp.maximum(seen.peak, jnp.where(visible, logits, HIDDEN).max(-1, keepdims=True))
-        exponentials, decay = _exponentials(logits, peak, visible), jnp.exp(seen.peak - peak)
+        exponentials, decay = exp_below_peak(logits, peak, visible), jnp.exp(seen.peak - peak)
         weights = _dropped(exponentials, tile, dropout).astype(values.dtype)
         output = matmul("bhqk,bhkd->bhqd", weights, tile.key_window.read(values))
         total = exponentials.sum(-1, keepdims=True)
@@ -145,7 +140,7 @@ def _backward(
             (d_queries, d_keys, d_table), d_values = gradients
             features, pull_back = jax.vjp(feature_logits, *tile.features(operands))
             logits = tile.with_table(features, operands.table)
-            weights = _exponentials(logits, peak, tile.visible()) * (1 / total)
+            weights = exp_below_peak(logits, peak, tile.visible()) * (1 / total)
             kept = _dropped(weights, tile, dropout).astype(values.dtype)
             d_weights = matmul("bhqd,bhkd->bhqk", d_block, tile.key_window.read(values))
             d_logits = weights * (_dropped(d_weights, tile, dropout) - d_mean)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from synth_flax import mesh_axes
 from synth_flax.attention.logits import Features, Logits, add_optional, by_position
 
 Sides = tuple[tuple[jax.Array, ...], ...]
@@ -26,6 +27,9 @@ class Operands(NamedTuple):
 
 def matmul(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
     """Multiplies in the operands' precision and accumulates in float32."""
+    if mesh_axes.target_platform() == "cpu":
+        # Widening is exact, and XLA's CPU runtime lacks bf16 × bf16 = f32 for some layouts.
+        first, second = first.astype(jnp.float32), second.astype(jnp.float32)
     return jnp.einsum(subscripts, first, second, preferred_element_type=jnp.float32)
 
 

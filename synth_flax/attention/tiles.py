@@ -94,9 +94,27 @@ class Tile(NamedTuple):
         return positions[:, self.queries.indices, None], positions[:, None, self.keys.indices]
 
 
+def exp_below_peak(logits: jax.Array, peak: jax.Array, visible: jax.Array) -> jax.Array:
+    # The compiler may fuse a huge logit's last product into the subtraction, unrounded. The
+    # largest logit then misses its own peak by enough to overflow or vanish.
+    return jnp.where(visible, jnp.exp(jnp.where(logits >= peak, 0, logits - peak)), 0)
+
+
+@jax.custom_jvp
 def masked_softmax(logits: jax.Array, visible: jax.Array) -> jax.Array:
     """A softmax over the visible keys, and zeros where there are none."""
-    return jnp.where(visible, jax.nn.softmax(jnp.where(visible, logits, HIDDEN)), 0)
+    peak = jnp.where(visible, logits, HIDDEN).max(-1, keepdims=True)
+    exponentials = exp_below_peak(logits, peak, visible)
+    total = exponentials.sum(-1, keepdims=True)
+    return exponentials / jnp.where(total == 0, 1, total)
+
+
+@masked_softmax.defjvp
+def _masked_softmax_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    weights, d_logits = masked_softmax(*primals), tangents[0]
+    return weights, weights * (d_logits - (weights * d_logits).sum(-1, keepdims=True))
 
 
 def attend_whole(

@@ -13,7 +13,7 @@ from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.position_bias import PositionBias, PositionBiasKind
-from synth_flax.synthesizers.base import LayerSpec, HeadProjection
+from synth_flax.synthesizers.base import HeadProjection, LayerSpec
 from synth_flax.synthesizers.mixture import Mixing, Mixture
 from synth_flax.synthesizers.registry import parse_variant
 
