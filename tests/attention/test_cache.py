@@ -1,0 +1,80 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import reference
+from tests.attention import harness
+from tests.attention.harness import BATCH, EVERY_VARIANT, MAX_LENGTH, make_input, make_layer
+
+PROMPT_WIDTH = 7
+
+
+def check_decoding(layer, lengths, valid, tolerance=1e-4):
+    """Decodes until every row is full, which some rows are long before others."""
+    variables, x = harness.make_variables(layer), make_input()[: len(lengths)]
+    expected = reference.attention(layer, variables, x)
+    assert_close = functools.partial(np.testing.assert_allclose, atol=tolerance, rtol=tolerance)
+    prefill = jax.jit(functools.partial(layer.apply, method="prefill"))
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def decode(variables, x, cache):
+        return layer.apply(variables, x, cache, method="decode")
+
+    in_prompt = np.arange(PROMPT_WIDTH) < lengths[:, None]
+    y, cache = prefill(variables, np.where(in_prompt[..., None], x[:, :PROMPT_WIDTH], 99), valid)
+    assert_close(np.float32(y)[in_prompt], expected[:, :PROMPT_WIDTH][in_prompt])
+    rows = np.arange(len(lengths))
+    for step in range(MAX_LENGTH - lengths.min() + 1):
+        fits, positions = lengths + step < MAX_LENGTH, np.minimum(lengths + step, MAX_LENGTH - 1)
+        y, cache = decode(variables, x[rows, positions, None], cache)
+        assert_close(
+            np.float32(y)[:, 0], np.where(fits[:, None], expected[rows, positions], np.nan)
+        )
+
+
+@pytest.mark.parametrize("name", EVERY_VARIANT)
+def test_decoding_equals_the_full_pass_after_prompts_of_different_lengths(name):
+    position_bias = ["none", "relative", "recency"][EVERY_VARIANT.index(name) % 3]
+    layer = make_layer(name, causal=True, position_bias=position_bias, use_bias=True)
+    lengths = np.array([PROMPT_WIDTH, 1, 4, 0])
+    check_decoding(layer, lengths, np.arange(PROMPT_WIDTH) < lengths[:, None])
+
+
+def test_decoding_one_unpadded_prompt_in_bfloat16():
+    layer = make_layer("random+dense+dot_product", causal=True, dtype=jnp.bfloat16)
+    check_decoding(layer, np.array([PROMPT_WIDTH]), None, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("name", EVERY_VARIANT)
+def test_only_dot_product_caches_keys(name):
+    layer = make_layer(name, causal=True)
+    prefill = functools.partial(layer.apply, method="prefill")
+    _, cache = jax.eval_shape(prefill, harness.make_variables(layer), make_input(PROMPT_WIDTH))
+    arrays = 2 if "dot_product" in name else 1
+    assert sum(leaf.size for leaf in jax.tree.leaves(cache)) == BATCH * (
+        arrays * MAX_LENGTH * harness.WIDTH + 1
+    )
+    # Beam search reorders every leaf along its first axis.
+    chex.assert_tree_shape_prefix(cache, (BATCH,))
+
+
+def test_a_bidirectional_layer_has_no_cache():
+    layer = make_layer("random")
+    with pytest.raises(ValueError, match="needs causal=True"):
+        layer.apply(harness.make_variables(layer), make_input(), method="prefill")
+
+
+@pytest.mark.parametrize("shape", [(BATCH, 2), (BATCH - 1, 1), (BATCH,)])
+def test_decode_takes_one_token_for_each_row(shape):
+    layer = make_layer("dense", causal=True)
+    variables = harness.make_variables(layer)
+    prefill = functools.partial(layer.apply, method="prefill")
+    _, cache = jax.eval_shape(prefill, variables, make_input())
+    with pytest.raises(ValueError, match="one token for each row"):
+        layer.apply(variables, np.zeros((*shape, harness.WIDTH)), cache, method="decode")

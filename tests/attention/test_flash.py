@@ -1,0 +1,120 @@
+"""The flash kernels: Pallas in its interpreter, and cuDNN's wrapper over XLA or on a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from synth_flax import mesh_axes
+from synth_flax.attention import flash
+from tests.attention import harness
+from tests.attention.harness import make_input, make_layer, make_variables, packed, padded
+
+
+def primitives(layer, x, masks):
+    return harness.primitives(harness.forward_and_backward(layer), make_variables(layer), x, masks)
+
+
+@pytest.mark.parametrize(
+    ("name", "masks", "causal"),
+    [
+        ("dot_product", padded(), True),
+        ("factorized_random+dot_product", {}, False),
+        ("dot_product", packed(), False),
+        ("dense", padded(), False),
+    ],
+)
+def test_pallas_against_the_reference(name, masks, causal):
+    layer = make_layer(name, causal=causal, kernel="pallas")
+    with pltpu.force_tpu_interpret_mode():
+        assert "pallas_call" in primitives(layer, make_input(), masks)
+        harness.check(layer, "whole", masks)
+
+
+def test_pallas_over_several_blocks_with_more_features_than_lanes():
+    # Dense's bias makes 129 features, and three blocks of 128 cover the length.
+    layer = make_layer(
+        "dense", causal=True, kernel="pallas", max_length=260, num_heads=1, head_dim=128
+    )
+    masks = {name: mask[2:3] for name, mask in packed(260).items()}
+    with pltpu.force_tpu_interpret_mode():
+        harness.check(layer, "whole", masks, make_input(260)[:1])
+        assert "pallas_call" in harness.primitives(layer.apply, make_variables(layer), make_input())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("random+dot_product", {}),
+        ("factorized_dense", {}),
+        ("dot_product", {"position_bias": "recency"}),
+        ("dot_product", {"dropout_rate": 0.1}),
+    ],
+)
+def test_pallas_is_passed_over_where_it_would_expand_or_drop_something(name, options):
+    layer = make_layer(name, kernel="pallas", **options)
+    assert "pallas_call" not in primitives(layer, make_input(), {})
+
+
+@pytest.mark.parametrize(
+    ("platform", "length", "expected"),
+    [("tpu", 128, True), ("tpu", 64, False), ("gpu", 128, False)],
+)
+def test_auto_takes_pallas_for_long_inputs_on_a_tpu(monkeypatch, platform, length, expected):
+    monkeypatch.setattr(mesh_axes, "target_platform", lambda: platform)
+    layer = make_layer("dense", max_length=128)
+    found = harness.primitives(layer.apply, make_variables(layer), make_input(length))
+    assert ("pallas_call" in found) == expected
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """Runs cuDNN's wrapper over XLA, and notes each time that the compiled program reaches it."""
+    calls, wrapper = [], functools.partial(flash.attend_with_cudnn, implementation="xla")
+
+    def over_xla(*arguments):
+        jax.debug.callback(lambda: calls.append(True))
+        return wrapper(*arguments)
+
+    monkeypatch.setattr(flash, "attend_with_cudnn", over_xla)
+    return calls
+
+
+@pytest.mark.parametrize(("name", "causal"), [("dot_product", True), ("dense", False)])
+def test_the_cudnn_wrapper_takes_right_padding_and_leaves_holes_to_xla(cudnn_calls, name, causal):
+    layer = make_layer(name, causal=causal, kernel="cudnn", dtype=jnp.bfloat16)
+    harness.check(layer, "whole", padded(holes=True))
+    jax.effects_barrier()
+    assert not cudnn_calls
+    harness.check(layer, "whole", padded(holes=False))
+    jax.effects_barrier()
+    assert cudnn_calls
+
+
+@pytest.mark.parametrize(
+    ("options", "masks", "expected"),
+    [
+        ({"dtype": jnp.bfloat16}, {}, True),
+        ({"dtype": jnp.bfloat16}, packed(), False),
+        ({"dtype": jnp.bfloat16, "head_dim": 128}, {}, False),
+        ({"dtype": jnp.float32}, {}, False),
+    ],
+)
+def test_cudnn_is_taken_only_where_it_fits(cudnn_calls, options, masks, expected):
+    found = primitives(make_layer("dense", kernel="cudnn", **options), make_input(), masks)
+    assert ("debug_callback" in found) == expected
+
+
+@pytest.mark.parametrize("name", ["dot_product", "dense"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_cudnn_against_the_reference(name, causal):
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU, and JAX_PLATFORMS=cuda")
+    layer = make_layer(name, causal=causal, kernel="cudnn", max_length=128, head_dim=16)
+    x, masks = np.asarray(make_input(128), jnp.bfloat16), padded(128, holes=False)
+    program = harness.compiled(layer, "whole").lower(make_variables(layer), x, masks)
+    assert "cudnn" in program.as_text()
+    harness.check(layer, "whole", masks, x)
