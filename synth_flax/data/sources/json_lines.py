@@ -32,17 +32,16 @@ def read_json_lines(path: epath.Path, layout: Layout, data: DataConfig) -> Itera
 
 
 def _parse(line: str, where: str) -> dict[str, Any]:
+    if not line.lstrip().startswith("{"):
+        raise UserError(f"{where}: {_EXPECTED}, but this one starts {line.strip()[:20]!r}")
     try:
-        row = json.loads(line.rstrip())
+        return json.loads(line.rstrip())
     except json.JSONDecodeError as error:
         raise UserError(
             f"{where}: broken JSON ({error.msg}: column {error.colno}); {_EXPECTED}"
         ) from None
     except (ValueError, RecursionError):
         raise UserError(f"{where}: the JSON nests too deeply, or has too long a number") from None
-    if not isinstance(row, dict):
-        raise UserError(f"{where}: {_EXPECTED}, but this one starts {line.strip()[:20]!r}")
-    return row
 
 
 def _require_whole_characters(fields: dict[str, Any], where: str) -> None:

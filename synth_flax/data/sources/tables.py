@@ -33,6 +33,11 @@ class _Header:
     delimiter: str
     line: int
 
+    @property
+    def padded(self) -> bool:
+        """Whether the file was typed with a space after each delimiter."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
 
 def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
@@ -113,6 +118,7 @@ def _rows(
         (line for number, line in lines if number > header.line),
         delimiter=header.delimiter,
         quoting=_quoting(header.delimiter, layout),
+        skipinitialspace=header.padded,
         strict=True,
     )
     start = header.line + 1

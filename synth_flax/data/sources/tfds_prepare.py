@@ -1,9 +1,9 @@
 """Builds a TFDS data set that is not on disk yet."""
 
 import contextlib
-import importlib.util
 import inspect
 import sys
+from importlib.util import find_spec
 from typing import Any
 
 from synth_flax.data.sources.tfds import (
@@ -57,5 +57,5 @@ def _require_libraries(source: str, builder_class: Any) -> None:
     # TFDS has no flag for it: a builder uses Beam by returning its transforms.
     if "apache_beam" in inspect.getsource(sys.modules[builder_class.__module__]):
         needed.append("apache_beam")
-    if missing := [library for library in needed if importlib.util.find_spec(library) is None]:
+    if missing := [library for library in needed if find_spec(library) is None]:
         raise UserError(f"preparing {source} needs {' and '.join(missing)}: {INSTALL_EXTRA}")

@@ -1,0 +1,126 @@
+import csv
+import gzip
+import io
+import random
+
+import pytest
+
+from synth_flax.data.records import Layout
+
+CLEAN = 'text,label\n"Café, 007",NA\n"two\n""lines""",null\n'
+ROWS = [{"text": "Café, 007", "label": "NA"}, {"text": 'two\n"lines"', "label": "null"}]
+SAVED_FORMS = {
+    "clean": CLEAN,
+    "bom": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": 'text,label\r"Café, 007",NA\r"two\n""lines""",null\r',
+    "no final newline": CLEAN.rstrip(),
+    "semicolons": 'text;label\nCafé, 007;NA\n"two\n""lines""";null\n',
+    "tabs": 'text\tlabel\nCafé, 007\tNA\n"two\n""lines"""\tnull\n',
+    "header case": CLEAN.replace("text,label", " TEXT ,Label "),
+    "order and extras": 'id,label,text\n1,NA,"Café, 007"\n2,null,"two\n""lines"""\n',
+    "padded": 'label, text\nNA, "Café, 007"\nnull, "two\n""lines"""\n',
+    "empty rows": "\n,\n" + CLEAN.replace("NA\n", "NA\n\n,\n  \n") + "\n",
+    "title": 'Reviews; of "2024, final\n\n' + CLEAN,
+    "title named as a column": "Text\n" + CLEAN,
+    "trailing delimiters": 'text,label,,\n"Café, 007",NA,,\n"two\n""lines""",null\n',
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_saved_forms_give_the_same_records(form, write, fields):
+    assert fields(write("a.csv", SAVED_FORMS[form])) == ROWS
+
+
+def test_compressed_with_upper_case_extension(write, fields):
+    assert fields(write("mes données/A.CSV.GZ", gzip.compress(CLEAN.encode()))) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_read_only_when_named(encoding, write, fields, refusal):
+    path = write("a.csv", CLEAN.encode(encoding))
+    assert fields(path, encoding=encoding) == ROWS
+    assert "data.encoding" in refusal(path)
+
+
+def test_origin_is_the_first_line_of_the_row(write, records):
+    path = write("a.csv", 'Title\ntext,label\n"a\nb",x\n\nc,y\n')
+    assert [record.origin for record in records(path)] == [f"{path}, line 3", f"{path}, line 6"]
+
+
+def test_long_field(write, fields):
+    assert fields(write("a.csv", "text\n" + "x" * 500_000)) == [{"text": "x" * 500_000}]
+
+
+def test_own_name_wins_over_an_alias(write, fields):
+    layout = Layout(("text", "label"), aliases={"text": ("#1 String",), "label": ("quality",)})
+    path = write("a.tsv", "Quality\t#1 string\tlabel\n1\thello\t2\n")
+    assert fields(path, layout) == [{"text": "hello", "label": "2"}]
+
+
+@pytest.mark.parametrize(
+    "content", ['x,"a\nb"\ny,text\n', 'x;"a\nb"\ny;text', 'text,label\n"a\nb",x\ntext,y']
+)
+def test_named_columns(content, write, fields):
+    found = fields(write("a.csv", content), columns=("label", "text"))
+    assert found == [{"text": "a\nb", "label": "x"}, {"text": "text", "label": "y"}]
+
+
+def test_benchmark_files_with_and_without_a_header(write, fields):
+    layout = Layout(
+        ("sentence",), ("label",), headerless=("source", "label", "note", "sentence"), quoted=False
+    )
+    train = write("train.tsv", 'gj04\t1\t\t"Go, he said\n')
+    test = write("test.tsv", 'index\tsentence\n0\t"Go" he said\n')
+    assert fields(train, layout) == [{"sentence": '"Go, he said', "label": "1"}]
+    assert fields(test, layout) == [{"sentence": '"Go" he said'}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("body;label\na;b\n", "line 1: no column 'text'; the columns are 'body', 'label'"),
+        ("Title\nbody,label\na,b\n", "line 2: no column 'text'; the columns are 'body', 'label'"),
+        ("body;kind\na;b\n", "the columns are 'body', 'kind'"),
+        ("text,Text\na,b\n", "line 1: 2 columns are named 'text'"),
+        ("text,label\na,b\nc, d,e\n", "line 3: the row has 3 fields"),
+        ("text,label\na\n", "line 2: the row has 1 fields"),
+        ("text\nhello, world\n", "line 2: the row has 2 fields"),
+        ('text,label\na,b\n"c,d\ne,f\n', "line 3: a quote is not closed"),
+        ('text,label\n"c,d\n"e",f\n', "line 2: a quote is not closed"),
+        (b"text,label\n" + b"a,b\n" * 9000 + b"caf\xe9,b\n", "line 9002: not valid UTF-8"),
+        ("", "empty"),
+        ("text,label\n", "only a header"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_broken_tables(content, message, write, refusal):
+    path = write("a.csv", content)
+    found = refusal(path)
+    assert found.startswith(str(path)) and message in found
+
+
+def test_named_columns_must_include_the_required(write, refusal):
+    assert "data.columns: no column 'text'" in refusal(write("a.csv", "a,b\n"), columns=("x", "y"))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_a_csv_writer_saves_is_read_back(seed, write, fields):
+    rng = random.Random(seed)
+    names = rng.sample(["text", "label", "extra"], 3)
+    rows = [
+        {name: "".join(rng.choices('a ,;\t"\n\u2028\x85é語\\', k=6)) + "z" for name in names}
+        for _ in range(8)
+    ]
+    saved = io.StringIO()
+    writer = csv.DictWriter(
+        saved,
+        names,
+        delimiter=rng.choice(",;\t"),
+        lineterminator=rng.choice(["\n", "\r\n"]),
+        quoting=rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    path = write(rng.choice(["a.csv", "a.tsv"]), saved.getvalue())
+    assert fields(path) == [{"text": row["text"], "label": row["label"]} for row in rows]
