@@ -4,6 +4,8 @@ model:
   size: tiny
   num_layers: 3
   attention: random
+  position_bias: recency
+  position_embedding: sinusoidal
   activation: relu
   max_length: 64
   dropout: 0.1
@@ -13,7 +15,7 @@ tokenizer:
 data:
   buckets: 6
 train:
-  steps: 4000
+  steps: 5000
   batch_size: 64
   label_smoothing: 0.1
   eval_every: 1000

@@ -28,7 +28,7 @@ from synth_flax.training.state import restore_variables
 
 
 def load(model: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "TrainedModel":
-    """Opens the latest checkpoint of a run. `overrides` are `key=value` strings, as for commands."""
+    """Opens the latest checkpoint of a run. `overrides` are `key=value` strings."""
     checkpoint = require_checkpoint(model)
     config, limits = _configure(checkpoint, override_layer(overrides))
     start_runtime(config.parallel)

@@ -18,3 +18,23 @@ def shared_data():
     if "SYNTH_FLAX_DATA" not in os.environ:
         pytest.skip("SYNTH_FLAX_DATA does not name a folder of real data")
     return Path(os.environ["SYNTH_FLAX_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Tokens and compiled programs stay out of the home folder, and are shared by the tests."""
+    os.environ["SYNTH_FLAX_CACHE"] = str(tmp_path_factory.getbasetemp() / "cache")
+
+
+@pytest.fixture
+def devices(monkeypatch):
+    """Leaves a run one of the eight devices; `devices(n)` gives it n."""
+    import jax
+
+    everything = jax.local_devices()
+
+    def use(count):
+        monkeypatch.setattr(jax, "devices", lambda *_: everything[:count])
+
+    use(1)
+    return use

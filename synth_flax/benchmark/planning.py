@@ -103,7 +103,9 @@ def _absent_devices(topology: str) -> list[Any]:
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     jax.config.update("jax_platforms", "cpu")
     try:
-        devices = topologies.get_topology_desc(topology_name=topology, platform="tpu").devices
+        devices: list[Any] = topologies.get_topology_desc(
+            topology_name=topology, platform="tpu"
+        ).devices
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(

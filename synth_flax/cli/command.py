@@ -3,7 +3,6 @@
 import logging
 import runpy
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -16,8 +15,11 @@ class Command(click.Command):
     """Results go to standard output; progress and errors to standard error."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        from synth_flax.parallel.hosts import is_lead_host
+
         logger, handler = logging.getLogger("synth_flax"), logging.StreamHandler(sys.stderr)
         logger.handlers, logger.propagate = [handler], False
+        handler.addFilter(lambda _: is_lead_host())
         logger.setLevel(logging.INFO)
         try:
             for path in ctx.params.pop("task_files", ()):
@@ -41,7 +43,7 @@ task_file_option = click.option(
 )
 
 
-def print_results(results: Mapping[str, Any], as_json: bool = False) -> None:
+def print_results(results: dict[str, Any], as_json: bool = False) -> None:
     from synth_flax.parallel.hosts import is_lead_host
     from synth_flax.training.logs import to_json
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from synth_flax.data import batching
 from synth_flax.data.batching import Plan, Rows
-from synth_flax.data.encoding import Shape
+from synth_flax.data.encoding import Pair, Shape
 from synth_flax.data.examples import Examples
 
 WINDOW_BATCHES = 64
@@ -55,7 +55,7 @@ class Schedule:
     def read(self, picks: np.ndarray, plan: Plan, rows: np.ndarray) -> Rows:
         members = batching.own_rows(plan, rows)
         wanted = np.array([member for row in members for member in row], int)
-        pairs = {}
+        pairs: dict[int, Pair] = {}
         for task, examples in enumerate(self.tasks):
             own = wanted[picks[wanted, 0] == task]
             pairs.update(zip(own.tolist(), examples.read(picks[own, 1]), strict=True))

@@ -20,9 +20,9 @@ DEFAULT_CONTINUATION = 200
 def generate_tokens(
     network: Network, config: DecodeConfig, eos_id: int, variables: Variables, batch: Batch
 ) -> jax.Array:
-    """Continues `inputs` where `weights` is true. `numbers` gives each row its own random stream."""
+    """Continues `inputs` where `weights` is true. `numbers` seeds each row's sampling."""
     network = network.clone(config=dataclasses.replace(network.config, scan=False))
-    run = functools.partial(network.apply, unstack_layers(variables))
+    run: Any = functools.partial(network.apply, unstack_layers(variables))
     prompts, lengths = batch["inputs"], batch["weights"].sum(1).clip(1)
     capacity = network.config.max_target_length
     new_tokens = _new_tokens(network, config, prompts.shape[1])

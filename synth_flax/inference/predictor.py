@@ -25,14 +25,14 @@ BUCKETS = 2
 
 
 class Scores(NamedTuple):
-    """By example: the summed loss in nats, and the likeliest first target (a classifier's label)."""
+    """By example: the summed loss in nats, and the likeliest first target, which is a label."""
 
     losses: Any
     first_choices: Any
 
 
 def _score(network: Network, variables: Variables, batch: Batch) -> Scores:
-    logits = network.apply(variables, batch)
+    logits: Any = network.apply(variables, batch)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
     return Scores(losses.sum(1, where=batch["weights"]), logits[:, 0].argmax(-1))
 

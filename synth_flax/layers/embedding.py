@@ -11,7 +11,7 @@ from synth_flax.mesh_axes import shard_activations
 class Embedding(nn.Module):
     """A tied matrix cannot suit both ends, so `embedding_scale` says which is rescaled.
 
-    `input` multiplies by √width (the Transformer), `output` divides by it (T5), and `none` is GPT-2.
+    `input` multiplies by √width (the Transformer), `output` divides by it (T5), `none` is GPT-2.
     """
 
     config: ModelConfig

@@ -1,9 +1,12 @@
 """The decoder language model."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
+from synth_flax.layers.config import Side
 from synth_flax.layers.cross_attention import Memory
 from synth_flax.layers.embedding import Embedding
 from synth_flax.layers.stack import Stack, States
@@ -11,7 +14,7 @@ from synth_flax.models.network import Batch, Network
 
 
 class Decoder(Network):
-    sides = ("decoder",)
+    sides: ClassVar[tuple[Side, ...]] = ("decoder",)
 
     def setup(self) -> None:
         self.embedding = Embedding(self.config, self.vocab_size)

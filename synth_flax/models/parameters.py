@@ -37,6 +37,7 @@ def is_decayed(path: Path) -> bool:
 def tensor_axis(path: Path) -> int | None:
     """The axis that tensor parallelism splits: heads, hidden units or the vocabulary."""
     *_, module, name = path
+    axis: int | None
     if module in ("up", "gate"):
         axis = 1 if name == "kernel" else 0
     elif module in ("down", "output"):

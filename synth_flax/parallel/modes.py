@@ -36,7 +36,7 @@ class MeshMode:
 
 
 class PmapMode:
-    """Between steps the state is global, as on a mesh, so saving and scoring need no second form."""
+    """Between steps the state is global, as on a mesh, so saving and scoring are the same."""
 
     def __init__(self, step: Step, mesh: Mesh, state_shardings: Any) -> None:
         self.mesh = mesh

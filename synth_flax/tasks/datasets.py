@@ -44,7 +44,7 @@ class EvaluationSet(NamedTuple):
 
 
 class TaskSources:
-    """Where one task's data is. With no source for evaluation, a tenth of training's is held out."""
+    """Where one task's data is. With none for evaluation, a tenth of training's is held out."""
 
     def __init__(self, task: Task, data: DataConfig) -> None:
         self.task, self.data = task, data

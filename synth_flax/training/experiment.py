@@ -89,9 +89,9 @@ def build_step(config: Config, vocab_size: int, num_classes: int) -> TrainStep:
 
 def check_divisible(config: Config, mesh: Mesh) -> None:
     train, shards = config.train, batch_shards(mesh)
-    if train.batch_size % (shards * train.accumulation):
+    if train.batch_size % (multiple := shards * train.accumulation):
         raise UserError(
-            f"train.batch_size {train.batch_size} must be a multiple of {shards * train.accumulation}: "
+            f"train.batch_size {train.batch_size} must be a multiple of {multiple}: "
             f"{shards} devices share its rows, times train.accumulation {train.accumulation}"
         )
     if config.model.num_heads % config.parallel.tensor:

@@ -1,4 +1,4 @@
-"""Collects steps' metrics without waiting for the device, and turns them into rates."""
+"""Collects steps' metrics without stalling the device, and turns them into rates."""
 
 import math
 import time
@@ -10,6 +10,9 @@ from synth_flax.parallel.chips import CHIPS
 from synth_flax.tasks.task import Metrics
 from synth_flax.training.step import StepMetrics
 
+# The device always has this many steps queued. A longer queue would delay the save on SIGTERM.
+STEPS_AHEAD = 4
+
 
 class Meter:
     def __init__(self) -> None:
@@ -18,6 +21,8 @@ class Meter:
 
     def add(self, step: int, metrics: StepMetrics, flops: int) -> None:
         self._pending.append((step, metrics, flops))
+        if len(self._pending) > STEPS_AHEAD:
+            self._pending[-1 - STEPS_AHEAD][1].loss.block_until_ready()
 
     def restart_clock(self) -> None:
         self._started, self._untimed = time.perf_counter(), len(self._pending)
@@ -31,7 +36,7 @@ class Meter:
             if not (math.isfinite(metrics.loss) and math.isfinite(metrics.gradient_norm)):
                 raise diverged(
                     step,
-                    f"the loss is {metrics.loss:.4g} and the gradient's norm {metrics.gradient_norm:.4g}",
+                    f"the loss is {metrics.loss:.4g} and its gradient {metrics.gradient_norm:.4g}",
                 )
         if not steps:
             return {}
@@ -44,7 +49,7 @@ class Meter:
             row["train/tokens_per_second"] = sum(int(m.tokens) for _, m, _ in timed) / seconds
             row["train/flops_per_second"] = rate = sum(flops for *_, flops in timed) / seconds
             if chip := CHIPS.get(jax.devices()[0].device_kind):
-                row["train/mfu"] = 100 * rate / (chip.peak_flops * jax.device_count())
+                row["train/mfu"] = 100 * rate / (chip.peak_flops * len(jax.devices()))
         return row
 
 

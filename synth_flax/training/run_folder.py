@@ -40,7 +40,7 @@ def checkpoint_to_resume(config: Config) -> Checkpoint | None:
     checkpoint = latest_checkpoint(config.workdir)
     if checkpoint and (changes := differences(saved_config(checkpoint), config, FIXED_FOR_A_RUN)):
         raise UserError(
-            f"cannot resume {config.workdir}: {'; '.join(changes)}. Set another workdir for a new run"
+            f"cannot resume {config.workdir}: {'; '.join(changes)}. Set another workdir"
         )
     return checkpoint
 
@@ -72,7 +72,7 @@ class RunFolder:
                 stack.enter_context(self._locked(resumed))
                 text = yaml.safe_dump(self._record["config"], sort_keys=False, allow_unicode=True)
                 files.write_whole(self.path / "config.yaml", text.encode())
-                self._log = MetricsLog(self.path, resumed and resumed.step)
+                self._log = MetricsLog(self.path, resumed.step if resumed else None)
                 stack.callback(self._log.close)
             self._writer = CheckpointWriter(self.path, self._config.train.keep_checkpoints)
             stack.callback(self._writer.close)

@@ -101,6 +101,7 @@ def _as_saved(network: Network, checkpoint: Checkpoint) -> Network:
 
 
 def _regrouped(tree: Any, wanted: Any) -> Any:
-    if jax.tree.structure(tree) == jax.tree.structure(wanted):
+    structure: object = jax.tree.structure(tree)
+    if structure == jax.tree.structure(wanted):
         return tree
     return jax.jit(lambda tree: regroup_layers(tree, wanted), out_shardings=shardings(wanted))(tree)

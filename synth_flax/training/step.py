@@ -84,7 +84,7 @@ class TrainStep:
             return jax.lax.stop_gradient(param) if self.optimizer.is_frozen(path) else param
 
         variables = {**state.variables, "params": map_parameters(hold, params)}
-        logits = self.network.apply(variables, batch, rngs={"dropout": key})
+        logits: Any = self.network.apply(variables, batch, rngs={"dropout": key})
         # A comparison, unlike a gather, is local where the vocabulary is sharded.
         is_target = batch["targets"][..., None] == jnp.arange(logits.shape[-1])
         normaliser = jax.nn.logsumexp(logits, axis=-1)

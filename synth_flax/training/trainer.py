@@ -88,10 +88,11 @@ class Trainer:
                     f"{self.config.workdir} is already at step {first}; raise train.steps to go on"
                 )
                 return self._evaluate(state, last=True)
+            verb = f"resuming from step {first}" if self.resumed else "starting"
             log.info(
                 f"{count_parameters(state.variables['params']):,} parameters on "
                 f"{self.mesh.size} × {jax.devices()[0].device_kind}; "
-                f"{f'resuming from step {first}' if self.resumed else 'starting'} in {self.config.workdir}"
+                f"{verb} in {self.config.workdir}"
             )
             with StopRequests() as stop, self._batches() as batches:
                 return self._loop(state, first, batches, stop)

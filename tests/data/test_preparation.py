@@ -1,0 +1,117 @@
+import threading
+
+import numpy as np
+import pytest
+from etils import epath
+
+from synth_flax.data import preparation
+from synth_flax.data.config import TokenizerConfig
+from synth_flax.data.encoding import Encoder, Shape
+from synth_flax.data.examples import ScoringWindows, TrainingWindows
+from synth_flax.data.records import Part
+from synth_flax.data.tokenizers import build_tokenizer
+from tests.runs import sentences
+
+BYTES = build_tokenizer(TokenizerConfig(), tuple, 0)
+TEXTS = {
+    name: [(text, text[::-1]) for text in sentences(40, seed)] for seed, name in enumerate("abc")
+}
+PARTS = [Part(name, tuple) for name in TEXTS]
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(preparation, "SHARD_CHARACTERS", 100)
+
+
+def prepare(cache, form="text", read=lambda part: TEXTS[part.identity], parts=PARTS, limit=64):
+    encoder = Encoder(form, BYTES, Shape(limit, limit))
+    return preparation.prepare_corpus(parts, read, encoder, "", epath.Path(cache))
+
+
+def test_any_example_reads_back_across_shards_and_epochs(tmp_path):
+    corpus, texts = prepare(tmp_path), [text for part in TEXTS.values() for text in part]
+    draws = np.random.default_rng(0).integers(3 * len(texts), size=200)
+    pairs = corpus.read(draws)
+    assert [tuple(map(BYTES.decode, pair)) for pair in pairs] == [texts[d % 120] for d in draws]
+    assert corpus.lengths(draws).tolist() == [[len(s), len(d) - 1] for s, d in pairs]
+
+
+def test_truncation_is_counted(tmp_path):
+    corpus = prepare(tmp_path, limit=10)
+    too_long = sum(len(text.encode()) + 1 > 10 for part in TEXTS.values() for text, _ in part)
+    assert 0 < corpus.truncated == too_long < len(corpus)
+    assert corpus.lengths(np.arange(len(corpus))).max() == 10
+
+
+def test_an_interrupted_preparation_tokenises_no_shard_twice(tmp_path, monkeypatch):
+    calls, encode = [], Encoder.__call__
+
+    def fail_once(self, texts):
+        calls.append(texts)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return encode(self, texts)
+
+    expected = prepare(tmp_path / "clean", parts=PARTS[:1])
+    monkeypatch.setattr(Encoder, "__call__", fail_once)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(tmp_path, parts=PARTS[:1])
+    assert prepare(tmp_path, parts=PARTS[:1]).digest == expected.digest
+    prepare(tmp_path, parts=PARTS[:1])
+    assert len(calls) == len(list((tmp_path / "clean").rglob("*.tokens"))) + 1
+
+
+def test_parts_are_prepared_at_the_same_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation.os, "cpu_count", lambda: 3)
+    all_reading = threading.Barrier(3)
+
+    def read(part):
+        if threading.current_thread() is not threading.main_thread():
+            all_reading.wait(timeout=30)
+        return TEXTS[part.identity]
+
+    assert prepare(tmp_path, read=read).digest == prepare(tmp_path / "other").digest
+
+
+def test_a_change_in_how_texts_are_made_is_not_served_from_the_cache(tmp_path):
+    changed = prepare(tmp_path, read=lambda part: [(s.upper(), t) for s, t in TEXTS[part.identity]])
+    assert prepare(tmp_path).digest != changed.digest
+
+
+@pytest.mark.parametrize("start, length", [(0, 7), (100, 16), (3, 5000)])
+def test_scoring_windows_hold_each_token_once(tmp_path, start, length):
+    corpus = prepare(tmp_path, "running_text")
+    stream = BYTES.encode(["".join(text for part in TEXTS.values() for text, _ in part)])[0]
+    windows = ScoringWindows(corpus, start, corpus.num_tokens, length, BYTES.eos_id)
+    draws = np.arange(len(windows))
+    decoders = [pair.decoder for pair in windows.read(draws)]
+    assert np.concatenate([ids[1:] for ids in decoders]).tolist() == stream[start:].tolist()
+    context = np.insert(stream, 0, BYTES.eos_id)[start:-1]
+    assert np.concatenate([ids[:-1] for ids in decoders]).tolist() == context.tolist()
+    assert windows.lengths(draws)[:, 1].tolist() == [len(ids) - 1 for ids in decoders]
+
+
+def test_training_windows_cover_their_share_and_move_each_epoch():
+    class Counting:
+        def read_stream(self, start, stop):
+            return np.arange(start, stop)
+
+    windows = TrainingWindows(Counting(), stop=103, length=10, seed=0)
+    epochs = [windows.read(np.arange(11) + 11 * epoch) for epoch in range(3)]
+    for pairs in epochs:
+        assert {int(token) for pair in pairs for token in pair.decoder[1:]} == set(range(103))
+        assert all((np.diff(pair.decoder) % 103 == 1).all() for pair in pairs)
+    assert len({int(pairs[0].decoder[0]) for pairs in epochs}) == 3
+
+
+def test_a_long_dialogue_keeps_its_prefix_and_its_end():
+    encoder = Encoder("text", BYTES, Shape(8, 8), prefix="p:", keep_end=True)
+    (pair,), truncated = encoder([("0123456789", "ok")])
+    assert (BYTES.decode(pair.source), truncated) == ("p:56789", 1)
+
+
+def test_a_long_document_is_split_and_not_cut():
+    pairs, _ = Encoder("pieces", BYTES, Shape(0, 4))([("abcdefgh", None)])
+    assert [BYTES.decode(pair.decoder[1:]) for pair in pairs] == ["abcd", "efgh", ""]
+    assert pairs[-1].decoder[-1] == BYTES.eos_id

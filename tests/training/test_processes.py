@@ -1,0 +1,130 @@
+"""Real processes on loopback, and real signals."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import synth_flax
+from tests.runs import SMALL, logged, train_small, write_text
+
+pytestmark = pytest.mark.usefixtures("devices")
+ROOT = Path(__file__).parents[2]
+PATIENCE = 300
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a script of the repository on some hosts, and kills whatever outlives the test."""
+    started = []
+
+    def start(script, *arguments, hosts=1, devices=1):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        env = {
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        for host in range(hosts):
+            cluster = {"coordinator": address, "num_processes": hosts, "process_id": host}
+            keys = [f"parallel.{key}={value}" for key, value in cluster.items() if hosts > 1]
+            log = tmp_path / f"{len(started)}.log"
+            with log.open("w") as file:
+                command = [sys.executable, ROOT / script, *map(str, arguments), *keys]
+                started.append(
+                    subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | env)
+                )
+            started[-1].log = log
+        return started[-hosts:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def finish(processes, code=0):
+    for process in processes:
+        assert process.wait(PATIENCE) == code, process.log.read_text()
+    return [process.log.read_text() for process in processes]
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.log.read_text()
+        time.sleep(0.002)
+
+
+def rows_in(run):
+    return (
+        (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
+    )
+
+
+def saved_steps(run):
+    return sorted(int(p.name) for p in run.glob("checkpoints/*") if p.name.isdigit())
+
+
+def test_a_run_that_is_killed_and_stopped_again_and_again_ends_bit_identical(start, tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    # An epoch is 7 steps, so every interruption comes in a later one.
+    keys = ["demo", *SMALL, f"data.train={write_text(tmp_path / 'a.txt')}", "model.dropout=0.2"]
+    keys += ["model.attention_dropout=0.1", "train.steps=300", "train.checkpoint_every=40"]
+    finish(start("train.py", *keys, f"workdir={whole}"))
+
+    def saving():
+        return saved_steps(run) and any(run.glob("checkpoints/*.orbax-checkpoint-tmp*"))
+
+    for number, code, moment in [
+        (signal.SIGKILL, -9, saving),
+        (signal.SIGKILL, -9, lambda: rows_in(run) > 130),
+        (signal.SIGTERM, 143, lambda: rows_in(run) > 170),
+        (signal.SIGINT, 130, lambda: rows_in(run) > 215),
+    ]:
+        (process,) = start("train.py", *keys, f"workdir={run}")
+        wait_for(moment, process)
+        process.send_signal(number)
+        (output,) = finish([process], code)
+        if code > 0:
+            assert f"stopped at step {rows_in(run)}; run the same command" in output
+            assert saved_steps(run)[-1] == rows_in(run)
+        else:
+            with (run / "metrics.jsonl").open("a") as file:
+                file.write('{"step": 9')
+    finish(start("train.py", *keys, f"workdir={run}"))
+
+    assert logged(run) == logged(whole)
+    assert [step for step, _ in logged(run)] == list(range(1, 301))
+    chex.assert_trees_all_equal(synth_flax.load(run).variables, synth_flax.load(whole).variables)
+
+
+def test_two_hosts_match_one_device_and_stop_together(start, tmp_path):
+    text, one, two = write_text(tmp_path / "a.txt"), tmp_path / "one", tmp_path / "two"
+    settings = ["train.steps=100", "optimizer.learning_rate=1e-3", "train.eval_every=12"]
+    train_small(one, text, *settings)
+    keys = ["demo", *SMALL, *settings, f"data.train={text}", f"workdir={two}"]
+
+    hosts = start("train.py", *keys, "parallel.fsdp=2", "parallel.tensor=2", hosts=2, devices=2)
+    wait_for(lambda: rows_in(two) >= 12, hosts[0])
+    hosts[1].send_signal(signal.SIGTERM)
+    finish(hosts, 143)
+    assert 12 <= saved_steps(two)[-1] == rows_in(two) < 100
+
+    lead, other = finish(start("train.py", *keys, "parallel.mode=pmap", hosts=2, devices=2))
+    assert "perplexity" in lead and "perplexity" not in other and "examples" not in other
+    for key in ("train/loss", "eval/loss", "eval/tokens"):
+        np.testing.assert_allclose(logged(two, key), logged(one, key), atol=1e-3)
+
+    lead, _ = finish(start("evaluate.py", two, "--json", "train.batch_size=3", hosts=2, devices=2))
+    scores = json.loads(lead.splitlines()[-1])
+    assert scores == pytest.approx(synth_flax.load(two).evaluate(), rel=1e-4)

@@ -1,0 +1,142 @@
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+from synth_flax.data.batching import collate
+from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
+from synth_flax.layers.config import ModelConfig
+from synth_flax.layers.layer_groups import unstack_layers
+from synth_flax.models.decoder import Decoder
+from synth_flax.parallel.config import ParallelConfig
+from synth_flax.parallel.mesh import build_mesh
+from synth_flax.training.optimizer import Optimizer, OptimizerConfig
+from synth_flax.training.state import abstract_state, create_state
+from synth_flax.training.step import TrainStep
+from tests.runs import named_leaves
+
+RNG = np.random.default_rng(0)
+CONFIG = ModelConfig(
+    width=8, num_layers=1, num_heads=2, max_length=8, attention=("random+fixed_random",)
+)
+UNEVEN = collate(
+    [[Pair(NO_TOKENS, RNG.integers(9, size=n + 1))] for n in (8, 1, 7, 0, 8, 2)], Shape(0, 8)
+)
+STEP = TrainStep(Decoder(CONFIG, 9), Optimizer(OptimizerConfig(), steps=10))
+
+
+def first_state(step, mesh=None):
+    mesh = mesh or build_mesh(ParallelConfig(), jax.devices()[:1])
+    return create_state(
+        step.network, step.optimizer, 0, abstract_state(step.network, step.optimizer, mesh)
+    )
+
+
+@pytest.fixture(scope="module")
+def state():
+    return first_state(STEP)
+
+
+def test_accumulation_equals_the_large_batch_when_padding_is_uneven(state):
+    split = dataclasses.replace(STEP, accumulation=2)
+    # The moments are the gradients. The weights would differ where Adam magnifies rounding.
+    results = [jax.jit(step)(state, UNEVEN) for step in (split, STEP)]
+    chex.assert_trees_all_close(*[(new.optimizer, metrics) for new, metrics in results], atol=1e-6)
+
+
+def test_the_table_moves_30_times_as_fast_and_the_fixed_one_never(state):
+    after, metrics = jax.device_get(jax.jit(STEP)(state, UNEVEN))
+    moved = named_leaves(
+        jax.tree.map(lambda a, b: np.abs(a - b).max(), after.variables, state.variables)
+    )
+    layer = "decoder/layer_0/attention/logits"
+    assert moved[f"params/{layer}/random/table"] == pytest.approx(
+        30 * metrics.learning_rate, rel=0.01
+    )
+    assert moved["params/decoder/norm/scale"] == pytest.approx(metrics.learning_rate, rel=0.01)
+    assert moved[f"constants/{layer}/fixed_random/table"] == 0
+    assert metrics.tokens == 26
+
+
+def test_the_loss_and_its_smoothing_agree_with_optax(state):
+    def loss(params, smoothing):
+        logits = STEP.network.apply({**state.variables, "params": params}, UNEVEN)
+        labels = optax.smooth_labels(jax.nn.one_hot(UNEVEN["targets"], 9), smoothing)
+        return optax.softmax_cross_entropy(logits, labels).mean(where=UNEVEN["weights"])
+
+    _, metrics = jax.jit(dataclasses.replace(STEP, label_smoothing=0.2))(state, UNEVEN)
+    expected, params = jax.jit(jax.value_and_grad(loss)), state.variables["params"]
+    assert float(metrics.loss) == pytest.approx(float(expected(params, 0.0)[0]), rel=1e-5)
+    assert float(metrics.gradient_norm) == pytest.approx(
+        float(optax.tree.norm(expected(params, 0.2)[1])), rel=1e-4
+    )
+
+
+def updated(optimizer, params, gradients):
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for step in range(3):
+        params, state = update(gradients, state, params, step)
+    return params, state
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+def test_ordinary_weights_move_as_in_optax_whether_stacked_or_not(name):
+    kernels, gradients = RNG.normal(size=(2, 2, 40, 33)).astype("float32") * np.float32(
+        [[[1]], [[5]]]
+    )
+    config = OptimizerConfig(
+        name, 0.01, "constant", 0, clip_norm=None, weight_decay=0.1 * (name == "adamw")
+    )
+    trees = [{"layers_0_to_1": {"kernel": x}} for x in (kernels, gradients)]
+    ours = unstack_layers(updated(Optimizer(config, 3), *trees)[0])
+    stock = {
+        "adamw": optax.adamw(0.01, 0.9, 0.99, weight_decay=0.1),
+        "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=32),
+    }[name]
+    params, gradients = map(unstack_layers, trees)
+    state, update = stock.init(params), jax.jit(stock.update)
+    for _ in range(3):
+        updates, state = update(gradients, state, params)
+        params = optax.apply_updates(params, updates)
+    chex.assert_trees_all_close(ours, params, atol=1e-5)
+
+
+def test_adafactor_moves_a_small_table_by_its_multiplier():
+    params = {"random": {"table": np.full((4, 4), 0.02, "float32")}}
+    optimizer = Optimizer(OptimizerConfig("adafactor", 0.01, "constant", 0), 3)
+    table = updated(optimizer, params, params)[0]["random"]["table"]
+    np.testing.assert_allclose(0.02 - table, 3 * 30 * 0.01 * 0.02, rtol=1e-4)
+
+
+def test_only_matrices_decay_and_frozen_ones_stay_with_no_state():
+    params = {
+        "a": dict.fromkeys(["kernel", "table", "bias", "scale", "mixing"], np.ones(2)),
+        "b": {"kernel": np.ones(2)},
+    }
+    optimizer = Optimizer(OptimizerConfig(), 3, freeze=("b/*",))
+    after, state = updated(optimizer, params, jax.tree.map(np.zeros_like, params))
+    assert [name for name, x in named_leaves(after).items() if (x != 1).any()] == ["a/kernel"]
+    assert not jax.tree.leaves(state["b"])
+
+
+@pytest.mark.parametrize("steps", [100, 10_000])
+@pytest.mark.parametrize(
+    "schedule, last", [("cosine", 0.1), ("linear", 0.1), ("inverse_sqrt", 0.2), ("constant", 1)]
+)
+def test_schedules_scale_with_the_steps(schedule, last, steps):
+    optimizer = Optimizer(OptimizerConfig("adamw", 1.0, schedule, warmup_fraction=0.04), steps)
+    rates = optimizer.learning_rate(np.array([0.02, 0.04, 1]) * steps - 1)
+    np.testing.assert_allclose(rates, [0.5, 1, last], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_tables_and_their_moments_are_created_in_shards(scan):
+    network = Decoder(dataclasses.replace(CONFIG, num_decoder_layers=2, scan=scan), 16)
+    mesh = build_mesh(ParallelConfig(fsdp=4, tensor=2))
+    leaves = named_leaves(first_state(dataclasses.replace(STEP, network=network), mesh))
+    large = {name: x for name, x in leaves.items() if x.size >= 64 and "positions" not in name}
+    assert sum("/table" in name for name in large) == (4 if scan else 8)
+    assert {x.size // x.addressable_shards[0].data.size for x in large.values()} == {8}

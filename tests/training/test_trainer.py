@@ -1,0 +1,229 @@
+import shutil
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import synth_flax
+from synth_flax.errors import Stopped, UserError
+from synth_flax.parallel.chips import CHIPS, Chip
+from synth_flax.training.run_folder import RunFolder
+from synth_flax.training.step import TrainStep
+from synth_flax.training.trainer import Trainer
+from tests.runs import (
+    logged,
+    named_leaves,
+    small_config,
+    snapshot,
+    train_small,
+    write_pairs,
+    write_text,
+)
+
+pytestmark = pytest.mark.usefixtures("devices")
+MIXED = ("model.attention=random+dot_product", "train.checkpoint_every=6")
+PAIRS = ("task=translation", "model.num_layers=1", "model.dropout=0.1", "decode.max_new_tokens=4")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trainer")
+
+
+@pytest.fixture
+def text(folder):
+    return folder / "a.txt" if (folder / "a.txt").exists() else write_text(folder / "a.txt")
+
+
+@pytest.fixture
+def baseline(folder, text, devices):
+    """Twelve steps on one device, with checkpoints at 6 and 12."""
+    if not (folder / "run").exists():
+        train_small(folder / "run", text, *MIXED)
+    return folder / "run"
+
+
+def rewind(run, copy):
+    shutil.copytree(run, copy)
+    shutil.rmtree(copy / "checkpoints" / "12")
+    return copy
+
+
+def assert_same_losses(run, expected):
+    np.testing.assert_allclose(logged(run), logged(expected), atol=1e-3)
+    np.testing.assert_allclose(logged(run, "eval/loss"), logged(expected, "eval/loss"), atol=1e-3)
+
+
+def test_a_run_learns_and_logs(baseline):
+    steps, losses = zip(*logged(baseline), strict=True)
+    assert steps == tuple(range(1, 13))
+    assert losses[-1] < losses[0] - 0.5
+    assert logged(baseline, "train/tokens_per_second")[-1][1] > 0
+    (events,) = (baseline / "tensorboard").glob("events.*")
+    assert b"train/loss" in events.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "count, layout", [(4, ["parallel.mode=pmap"]), (8, ["parallel.fsdp=2", "parallel.tensor=2"])]
+)
+def test_pmap_and_a_mesh_give_the_losses_of_one_device(
+    baseline, text, tmp_path, devices, count, layout
+):
+    devices(count)
+    train_small(tmp_path, text, *MIXED, *layout)
+    assert_same_losses(tmp_path, baseline)
+
+
+def test_a_run_goes_on_across_devices_modes_and_scanning(
+    baseline, text, tmp_path, devices, monkeypatch
+):
+    layouts = {
+        8: (4, "parallel.fsdp=2", "parallel.tensor=2", "model.scan=true"),
+        9: (1, "train.accumulation=2"),
+        10: (8, "parallel.fsdp=all", "model.scan=true", "model.remat=true"),
+        12: (2, "parallel.mode=pmap"),
+    }
+    run = rewind(baseline, tmp_path / "run")
+    monkeypatch.setattr(
+        "synth_flax.training.stopping.StopRequests.due", lambda _, step: step in layouts
+    )
+    for last, (count, *layout) in layouts.items():
+        devices(count)
+        try:
+            train_small(run, text, *MIXED, *layout)
+        except Stopped as stop:
+            assert f"step {last};" in str(stop)
+    assert_same_losses(run, baseline)
+
+
+@pytest.mark.parametrize(
+    "count, options", [(1, ["data.buckets=2"]), (2, ["data.packing=true", "parallel.mode=pmap"])]
+)
+def test_resuming_is_exact_and_each_shape_compiles_once(
+    tmp_path, monkeypatch, devices, count, options
+):
+    traced, call = [], TrainStep.__call__
+
+    def spy(self, state, batch, **axis):
+        traced.append(batch["source"].shape + batch["targets"].shape)
+        return call(self, state, batch, **axis)
+
+    devices(count)
+    monkeypatch.setattr(TrainStep, "__call__", spy)
+    arguments = (write_pairs(tmp_path / "a.jsonl"), *PAIRS, "train.checkpoint_every=6", *options)
+    for run in (tmp_path / "whole", tmp_path / "resumed"):
+        if run.name == "resumed":
+            rewind(tmp_path / "whole", run)
+        traced.clear()
+        trainer = Trainer(small_config(run, *arguments))
+        trainer.run()
+        assert len(traced) == len(set(traced)) == (2 if count == 1 else 1)
+        assert count > 1 or trainer.mode.jitted._cache_size() == 2
+    assert logged(tmp_path / "resumed") == logged(tmp_path / "whole")
+    chex.assert_trees_all_equal(
+        *(synth_flax.load(tmp_path / n).variables for n in ("whole", "resumed"))
+    )
+
+
+def test_the_step_gives_its_buffers_away(text, tmp_path):
+    trainer = Trainer(small_config(tmp_path, text, *MIXED))
+    state = trainer._first_state()
+    with trainer._batches() as batches:
+        trainer.mode.step(state, next(batches))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize(
+    "count, override, message",
+    [
+        (1, "model.attention=dense", r"model.attention was random\+dot_product and is now dense"),
+        (1, "model.width=32", "model.width was 16 and is now 32"),
+        (1, "train.batch_size=4", "train.batch_size was 8 and is now 4"),
+        (3, "seed=0", "train.batch_size 8 must be a multiple of 3"),
+        (4, "train.accumulation=4", "train.batch_size 8 must be a multiple of 16"),
+        (4, "parallel.fsdp=3", "does not divide the 4 devices"),
+        (4, "parallel.tensor=4", "does not divide model.num_heads 2"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(
+    baseline, text, devices, count, override, message
+):
+    devices(count)
+    before = snapshot(baseline)
+    with pytest.raises(UserError, match=message):
+        train_small(baseline, text, *MIXED, "train.steps=20", override)
+    assert snapshot(baseline) == before
+
+
+def test_a_refused_new_run_leaves_no_folder(text, tmp_path, devices):
+    with pytest.raises(UserError, match=r"train\.freeze"):
+        train_small(tmp_path / "new", text, "train.freeze=embeding/*")
+    assert not (tmp_path / "new").exists()
+
+
+def test_changed_data_and_a_second_run_in_the_folder_are_refused(baseline, text, tmp_path):
+    with pytest.raises(UserError, match="training data has changed"):
+        train_small(baseline, write_text(tmp_path / "a.txt", seed=1), *MIXED)
+    first = Trainer(small_config(baseline, text, *MIXED))
+    with first.folder.opened(first.resumed), pytest.raises(UserError, match="another run"):
+        train_small(baseline, text, *MIXED)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_the_checkpoint_stays(baseline, text, tmp_path):
+    run = rewind(baseline, tmp_path / "run")
+    before = snapshot(run / "checkpoints")
+    with pytest.raises(UserError, match="not finite at step 8"):
+        train_small(run, text, *MIXED, "optimizer.learning_rate=1e30", "train.log_every=100")
+    assert snapshot(run / "checkpoints") == before
+
+
+def test_a_finished_run_can_be_extended_with_a_trace_and_mfu(baseline, text, tmp_path, monkeypatch):
+    run = shutil.copytree(baseline, tmp_path / "run")
+    assert train_small(run, text, *MIXED)["loss"] == logged(baseline, "eval/loss")[0][1]
+    monkeypatch.setitem(CHIPS, "cpu", Chip(1e12, 0))
+    train_small(
+        run, text, *MIXED, "train.steps=15", "train.profile_steps=1", "train.keep_checkpoints=2"
+    )
+    assert [step for step, _ in logged(run)] == list(range(1, 16))
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "15"]
+    assert list(run.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+    rate = logged(run, "train/flops_per_second")[-1][1]
+    assert logged(run, "train/mfu")[-1][1] == pytest.approx(100 * rate / 1e12)
+
+
+def test_the_best_checkpoint_is_kept_across_a_resume(baseline, text, tmp_path, monkeypatch):
+    losses, save = {7: 3.0, 8: 1.0, 9: 2.0}, RunFolder.save_if_best
+    monkeypatch.setattr(
+        RunFolder,
+        "save_if_best",
+        lambda self, step, state, _: save(self, step, state, {"loss": losses.get(step, 2.5)}),
+    )
+    run = rewind(baseline, tmp_path / "run")
+    for steps in (12, 13):
+        train_small(
+            run, text, *MIXED, "train.keep_best=loss", "train.eval_every=1", f"train.steps={steps}"
+        )
+    best = synth_flax.load(run / "best")
+    assert best.step == 8
+    assert best.evaluate()["loss"] == dict(logged(run, "eval/loss"))[8]
+
+
+def test_init_from_takes_the_model_and_keeps_frozen_weights(baseline, text, tmp_path):
+    from synth_flax.training.configuring import read_config
+    from synth_flax.training.trainer import train
+
+    keys = [
+        f"init_from={baseline}",
+        f"workdir={tmp_path}/new",
+        f"data.train={text}",
+        "train.steps=2",
+    ]
+    with pytest.raises(UserError, match=r"model\.width was 16"):
+        train(read_config("demo", [*keys, "model.width=32"]))
+    train(read_config("demo", [*keys, "train.freeze=embedding/*"]))
+    before, after = (
+        named_leaves(synth_flax.load(run).variables) for run in (baseline, tmp_path / "new")
+    )
+    assert [k for k in before if np.array_equal(before[k], after[k])] == ["params/embedding/tokens"]
+    assert [step for step, _ in logged(tmp_path / "new")] == [2]
