@@ -1,11 +1,11 @@
 """Compiles the real train step with the real TPU compiler, for a pod that is not there."""
 
 import dataclasses
-import importlib.util
 import math
 import os
 import re
 import time
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -93,7 +93,7 @@ def _bytes_per_device(leaf: jax.ShapeDtypeStruct) -> int:
 
 
 def _absent_devices(topology: str) -> list[Any]:
-    if importlib.util.find_spec("libtpu") is None:
+    if find_spec("libtpu") is None:
         raise UserError('plan needs the TPU compiler: pip install ".[tpu]"')
     # Otherwise the TPU library asks the cloud's metadata server what machine this is.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"

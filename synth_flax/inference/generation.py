@@ -58,10 +58,12 @@ def generate_tokens(
 
 def _new_tokens(network: Network, config: DecodeConfig, prompt_length: int) -> int:
     room = network.config.max_target_length - prompt_length + 1
-    if config.beam_size == 1 and "encoder" not in network.sides:
+    if "encoder" in network.sides:
+        return min(config.max_new_tokens or room, room)
+    if config.beam_size == 1:
         return config.max_new_tokens or DEFAULT_CONTINUATION
     if (config.max_new_tokens or room) > room:
         raise UserError(
-            f"decode.max_new_tokens is {config.max_new_tokens}, but the decoder has room for {room}"
+            f"decode.max_new_tokens is {config.max_new_tokens}, but beam search has room for {room}"
         )
     return config.max_new_tokens or room

@@ -88,7 +88,3 @@ class Config:
             raise UserError("a language model has one length: set model.max_length alone")
         for side in self.architecture.sides:
             model.variants(side)
-        if (
-            self.decode.max_new_tokens or 0
-        ) > self.limits.target and self.architecture is EncoderDecoder:
-            raise UserError("decode.max_new_tokens cannot exceed model.max_target_length")
