@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SYNTH_FLAX := $(BIN)/synth-flax
-# Keeps JAX and TFDS from looking for cloud services.
-OFFLINE := JAX_PLATFORMS=cpu NO_GCE_CHECK=true TPU_SKIP_MDS_QUERY=1
+# Everything here runs on the CPU, and JAX and TFDS look for no cloud service.
+export JAX_PLATFORMS := cpu
+export NO_GCE_CHECK := true
+export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: demo test lint benchmark plan-pods plan-paper
 
@@ -12,7 +14,7 @@ demo: $(VENV)/.installed
 	$(SYNTH_FLAX) generate runs/demo --prompt "The value of "
 
 test: $(VENV)/.dev
-	$(OFFLINE) $(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,13 +27,13 @@ benchmark: $(VENV)/.installed
 plan-pods: $(VENV)/.tpu
 	set -e; for topology in v5e:4x4 v5e:16x16; do for variant in random dense dot_product; do \
 	  echo "== $$topology $$variant"; \
-	  $(OFFLINE) $(SYNTH_FLAX) plan pod_1b --topology $$topology model.attention=$$variant; \
+	  $(SYNTH_FLAX) plan pod_1b --topology $$topology model.attention=$$variant; \
 	done; done
 
 plan-paper: $(VENV)/.tpu
 	set -e; for name in wmt14_ende wmt14_enfr lm1b cnn_dailymail personachat c4 glue_super_glue; do \
 	  echo "== $$name"; \
-	  $(OFFLINE) $(SYNTH_FLAX) plan paper/$$name --topology v5e:4x4; \
+	  $(SYNTH_FLAX) plan paper/$$name --topology v5e:4x4; \
 	done
 
 $(VENV)/.installed: pyproject.toml requirements.txt

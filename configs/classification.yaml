@@ -21,3 +21,5 @@ optimizer:
   learning_rate: 5e-3
   schedule: linear
   final_fraction: 0
+decode:
+  long_prompt: window

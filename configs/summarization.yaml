@@ -11,3 +11,5 @@ train:
   steps: 2000
   batch_size: 16
   eval_every: 250
+decode:
+  long_prompt: window

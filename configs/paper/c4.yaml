@@ -3,6 +3,7 @@
 # relative bias is off for every variant, so positions are learned embeddings; the logits are
 # scaled, where T5 folds that into its initialisation; and the rate rises over the first 10,000
 # steps, where T5 holds it. See also base.yaml.
+# The paper's later version seems to add a mixture's parts without weights: model.mixing=sum.
 extends: base
 task: span_corruption
 model:

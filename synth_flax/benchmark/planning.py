@@ -31,7 +31,7 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
     devices = _absent_devices(topology)
     # `pmap` needs real devices. It runs the program of a mesh that has only the data axis.
     mesh = build_mesh(config.parallel, devices)
-    experiment.check_divisible(config, mesh)
+    experiment.check_mesh(config, mesh)
     classes = 2 if config.architecture is Classifier else 0
     step = experiment.build_step(config, experiment.largest_vocabulary(config), classes)
     state = abstract_state(step.network, step.optimizer, mesh)

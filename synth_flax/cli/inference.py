@@ -30,7 +30,7 @@ def evaluate(
     if predictions is None:
         print_results(trained.evaluate(), as_json)
         return
-    metrics, rows = trained.predict()
+    metrics, rows = trained.evaluate_with_predictions()
     print_results(metrics, as_json)
     if is_lead_host():
         path = files.absolute(predictions)

@@ -55,7 +55,9 @@ def plan_packing(lengths: np.ndarray, batch_size: int, limits: Shape) -> list[Pl
             room.append(limits)
         rows[row].append(number)
         room[row] = Shape(room[row].source - source, room[row].target - target)
-    return [Plan(rows[i : i + batch_size], limits) for i in range(0, len(rows), batch_size)]
+    # Dealt out in turn, since a last batch of one row would still make a whole update.
+    count = -(-len(rows) // batch_size)
+    return [Plan(rows[first::count], limits) for first in range(count)]
 
 
 def own_rows(plan: Plan, rows: np.ndarray) -> list[list[int]]:

@@ -26,6 +26,7 @@ class DataConfig:
     mixing_cap: Count = 2**19
 
     encoding: str = "utf-8"
+    quoted: bool | None = None
     columns: tuple[str, ...] = ()
     text_column: str = "text"
     label_column: str = "label"

@@ -19,7 +19,7 @@ from synth_flax.data.encoding import Pair, Shape
 from synth_flax.data.examples import Examples
 
 WINDOW_BATCHES = 64
-PREFETCHED_BATCHES = 4
+DEVICE_BATCHES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +132,11 @@ class _BatchIterator(grain.DatasetIterator):
 def load_batches(
     schedule: Schedule, rows: np.ndarray, place: dict[str, int] | None, put: Callable[[Rows], Any]
 ) -> grain.DatasetIterator:
-    """Yields `put(rows of a batch)` from `place` on, made ahead of time in another thread."""
-    batches = _Batches(schedule, rows).map(put)
-    prefetched = grain.experimental.ThreadPrefetchIterDataset(
-        batches, prefetch_buffer_size=PREFETCHED_BATCHES
-    ).__iter__()
+    """Yields `put(rows of a batch)` from `place` on, made ahead of time in other threads."""
+    prefetch = grain.experimental.ThreadPrefetchIterDataset
+    # A window's worth waits on the host, to last while the next window is arranged.
+    on_host = prefetch(_Batches(schedule, rows), prefetch_buffer_size=WINDOW_BATCHES)
+    prefetched = prefetch(on_host.map(put), prefetch_buffer_size=DEVICE_BATCHES).__iter__()
     if place is not None:
         prefetched.set_state(place)
     return prefetched

@@ -26,6 +26,7 @@ class Layout:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    _: dataclasses.KW_ONLY
     aliases: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     headerless: tuple[str, ...] = ()
     quoted: bool = True

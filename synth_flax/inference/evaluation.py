@@ -1,5 +1,6 @@
 """Scores a network on evaluation sets, counting every example and every token once."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from synth_flax.data.encoding import Pair
-from synth_flax.data.examples import Examples, PairList
-from synth_flax.data.tokenizers import Tokenizer
+from synth_flax.data.examples import PairList
 from synth_flax.decoding.config import DecodeConfig
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.network import Variables
 from synth_flax.tasks.datasets import EvaluationSet
 from synth_flax.tasks.registry import benchmark_averages
 from synth_flax.tasks.task import Metrics
+
+log = logging.getLogger(__name__)
 
 
 class Evaluation(NamedTuple):
@@ -36,18 +38,29 @@ def evaluate(
     for data in sets:
         name = data.task.name
         losses, choices = predictor.score(variables, data.examples)
-        scores[name] = _loss_metrics(data, losses.sum(dtype=float), predictor.tokenizer)
+        scores[name] = _loss_metrics(data, losses.sum(dtype=float))
         if labels:
             predictions[name] = [labels[choice] for choice in choices]
         elif data.texts and decode is not None:
             pairs = data.examples.read(np.arange(len(data.examples)))
             sources = [pair.source for pair in pairs]
+            if decode.temperature and decode.beam_size == 1:
+                log.warning(f"{name}: scoring samples, as decode.temperature is not 0")
             predictions[name] = transduce(predictor, variables, sources, decode)
-        labelled = [i for i, text in enumerate(data.texts) if text.target is not None]
-        if name in predictions and labelled:
-            answers = [predictions[name][i] for i in labelled]
-            scores[name] |= data.task.metrics(answers, [data.texts[i] for i in labelled])
+        if data.is_unlabelled:
+            log.warning(f"{name}: nothing is scored, as the data has no {data.task.target_field}")
+        if name in predictions:
+            scores[name] |= _task_metrics(data, predictions[name])
     return Evaluation(_combine(scores, averaged=decode is not None), predictions)
+
+
+def metric_names(sets: Sequence[EvaluationSet]) -> list[str]:
+    """The scores that `evaluate` will give, found without a network."""
+    scores = {}
+    for data in sets:
+        perfect = [text.target or "" for text in data.texts[:100]]
+        scores[data.task.name] = _loss_metrics(data, 0.0) | _task_metrics(data, perfect)
+    return [name for name, value in _combine(scores, True).items() if not isinstance(value, str)]
 
 
 def transduce(
@@ -60,7 +73,18 @@ def transduce(
     return [predictor.tokenizer.decode(ids).strip() for ids in outputs]
 
 
-def _loss_metrics(data: EvaluationSet, nats: float, tokenizer: Tokenizer) -> Metrics:
+def _task_metrics(data: EvaluationSet, predictions: Sequence[str]) -> Metrics:
+    labelled = [i for i in range(len(predictions)) if data.texts[i].target is not None]
+    if not labelled:
+        return {}
+    metrics = data.task.metrics(
+        [predictions[i] for i in labelled], [data.texts[i] for i in labelled]
+    )
+    # A user's own task may return NumPy's numbers, which JSON refuses.
+    return {name: np.asarray(value).item() for name, value in metrics.items()}
+
+
+def _loss_metrics(data: EvaluationSet, nats: float) -> Metrics:
     tokens = int(data.examples.lengths(np.arange(len(data.examples)))[:, 1].sum())
     metrics: Metrics = {"examples": len(data.examples), "tokens": tokens}
     if data.texts:
@@ -69,24 +93,13 @@ def _loss_metrics(data: EvaluationSet, nats: float, tokenizer: Tokenizer) -> Met
         metrics["loss"] = float(nats) / tokens
     if tokens and data.task.objective != "classification":
         metrics["perplexity"] = _perplexity(nats, tokens)
-    if data.task.objective == "language_modeling" and (words := _words(data.examples, tokenizer)):
-        metrics["word_perplexity"] = _perplexity(nats, words)
+    if data.words:
+        metrics["word_perplexity"] = _perplexity(nats, data.words)
     return metrics
 
 
 def _perplexity(nats: float, count: int) -> float:
     return math.inf if nats / count > 700 else math.exp(nats / count)
-
-
-def _words(examples: Examples, tokenizer: Tokenizer) -> int:
-    """The words, split at white space and at EOS, that begin among the targets."""
-
-    def count(ids: np.ndarray) -> int:
-        documents = np.split(ids, np.flatnonzero(ids == tokenizer.eos_id))
-        return sum(len(tokenizer.decode(document).split()) for document in documents)
-
-    windows = (examples.read(np.array([i]))[0].decoder for i in range(len(examples)))
-    return sum(count(ids) - count(ids[:1]) for ids in windows)
 
 
 def _combine(scores: dict[str, Metrics], averaged: bool) -> Metrics:

@@ -9,7 +9,6 @@ import jax
 from synth_flax.decoding.beam_search import beam_search
 from synth_flax.decoding.config import DecodeConfig
 from synth_flax.decoding.sampling import sample
-from synth_flax.errors import UserError
 from synth_flax.layers.block import BlockCache, BlockState
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.network import Batch, Network, Variables
@@ -25,7 +24,7 @@ def generate_tokens(
     run: Any = functools.partial(network.apply, unstack_layers(variables))
     prompts, lengths = batch["inputs"], batch["weights"].sum(1).clip(1)
     capacity = network.config.max_target_length
-    new_tokens = _new_tokens(network, config, prompts.shape[1])
+    new_tokens = new_token_limit(network, config, prompts.shape[1])
     memory = run(batch, method="remember")
     # The projected memory never changes, so it stays out of the cache that beams reorder.
     projected: list[Any] = []
@@ -56,14 +55,9 @@ def generate_tokens(
     )
 
 
-def _new_tokens(network: Network, config: DecodeConfig, prompt_length: int) -> int:
-    room = network.config.max_target_length - prompt_length + 1
-    if "encoder" in network.sides:
-        return min(config.max_new_tokens or room, room)
-    if config.beam_size == 1:
+def new_token_limit(network: Network, config: DecodeConfig, prompt_length: int) -> int:
+    """Only a language model that samples goes on past its maximum length."""
+    if config.beam_size == 1 and "encoder" not in network.sides:
         return config.max_new_tokens or DEFAULT_CONTINUATION
-    if (config.max_new_tokens or room) > room:
-        raise UserError(
-            f"decode.max_new_tokens is {config.max_new_tokens}, but beam search has room for {room}"
-        )
-    return config.max_new_tokens or room
+    room = network.config.max_target_length - prompt_length + 1
+    return min(config.max_new_tokens or room, room)

@@ -22,6 +22,8 @@ from synth_flax.parallel.hosts import is_lead_host
 
 # Each bucket is one more program to compile.
 BUCKETS = 2
+# Keeps a pod's batch from overflowing the one device that its model is opened on.
+DEVICE_TOKENS = 2**14
 
 
 class Scores(NamedTuple):
@@ -53,7 +55,7 @@ class Predictor:
 
     def score(self, variables: Variables, examples: Examples) -> Scores:
         function = functools.partial(self._score, self.network, variables)
-        return self._map(function, examples, "scoring", BUCKETS)
+        return self._map(function, examples, "scoring")
 
     def generate(
         self, variables: Variables, examples: Examples, config: DecodeConfig
@@ -61,20 +63,17 @@ class Predictor:
         """The new ids after each example's decoder inputs, up to the first EOS."""
         eos = self.tokenizer.eos_id
         function = functools.partial(self._generate, self.network, config, eos, variables)
-        # A language model's room for new tokens depends on the shape, so it gets only one.
-        buckets = BUCKETS if "encoder" in self.network.sides else 1
-        tokens = self._map(function, examples, "generating", buckets)
+        tokens = self._map(function, examples, "generating")
         return [row[np.cumsum(row == eos) == 0] for row in tokens]
 
-    def _map(
-        self, function: Callable[[Batch], Any], examples: Examples, label: str, buckets: int
-    ) -> Any:
+    def _map(self, function: Callable[[Batch], Any], examples: Examples, label: str) -> Any:
         lengths = examples.lengths(np.arange(len(examples)))
         longest = Shape(int(lengths[:, 0].max()), max(int(lengths[:, 1].max()), 1))
         shards = meshes.batch_shards(self.mesh)
-        size = -(-min(self.batch_size, len(examples)) // shards) * shards
+        fitting = shards * max(DEVICE_TOKENS // max(longest), 1)
+        size = -(-min(self.batch_size, len(examples), fitting) // shards) * shards
         plans = batching.plan_buckets(
-            lengths, size, batching.bucket_shapes(lengths, buckets, longest)
+            lengths, size, batching.bucket_shapes(lengths, BUCKETS, longest)
         )
         rows, results = meshes.local_rows(self.mesh, size), []
         for plan in tqdm(plans, label, delay=3, leave=False, disable=not is_lead_host()):

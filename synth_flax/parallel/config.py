@@ -1,6 +1,7 @@
 """The `parallel` section of a config."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from synth_flax.errors import UserError
@@ -23,6 +24,8 @@ class ParallelConfig:
     def __post_init__(self) -> None:
         if self.mode == "pmap" and (self.fsdp not in (1, "all") or self.tensor != 1):
             raise UserError("parallel.mode=pmap copies the model: it takes no fsdp or tensor axis")
+        if (self.process_id or 0) >= (self.num_processes or math.inf):
+            raise UserError("parallel.process_id counts from 0, and must be below .num_processes")
         given = [x is not None for x in (self.coordinator, self.num_processes, self.process_id)]
         if any(given) and not all(given) and not self.detect_cluster:
             raise UserError(

@@ -3,6 +3,8 @@
 import os
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from synth_flax import files
 from synth_flax.errors import UserError
@@ -11,30 +13,43 @@ from synth_flax.parallel.config import ParallelConfig
 
 def start_runtime(config: ParallelConfig) -> None:
     """Must come before anything else touches a device."""
-    cache = config.compilation_cache or jax.config.values["jax_compilation_cache_dir"]
+    if not jax.distributed.is_initialized():
+        if config.detect_cluster or config.coordinator:
+            _join_hosts(config)
+        elif jax.process_count() > 1:
+            raise UserError("this host is one of a pod's; set parallel.detect_cluster=true on each")
+    # Only the lead host writes the cache, so on a pod it must be a folder that all of them see.
+    default = files.cache_root() / "compiled" if jax.process_count() == 1 else "off"
+    cache = config.compilation_cache or jax.config.values["jax_compilation_cache_dir"] or default
     if cache != "off":
-        cache = files.absolute(cache or files.cache_root() / "compiled")
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache))
-    if jax.distributed.is_initialized():
-        return
-    if config.detect_cluster or config.coordinator:
-        _join_hosts(config)
-    elif jax.process_count() > 1:
-        raise UserError("this host is one of a pod's; set parallel.detect_cluster=true on each")
+        jax.config.update("jax_compilation_cache_dir", os.fspath(files.absolute(cache)))
+
+
+def is_lead_host() -> bool:
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def from_every_host(number: int) -> list[int]:
+    """Each host's number, the lead's first. All of them must call it."""
+    if jax.process_count() == 1:
+        return [number]
+    return multihost_utils.process_allgather(np.int32(number)).tolist()
 
 
 def _join_hosts(config: ParallelConfig) -> None:
     address = config.coordinator
     on_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]:"))
-    jax.distributed.initialize(
-        address,
-        config.num_processes,
-        config.process_id,
-        # JAX would probe for a cluster even when given an address, and bind every interface.
-        cluster_detection_method=None if config.detect_cluster else "deactivate",
-        coordinator_bind_address=address if on_loopback else None,
-    )
-
-
-def is_lead_host() -> bool:
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+    try:
+        jax.distributed.initialize(
+            address,
+            config.num_processes,
+            config.process_id,
+            # JAX would probe for a cluster even when given an address, and bind every interface.
+            cluster_detection_method=None if config.detect_cluster else "deactivate",
+            coordinator_bind_address=address if on_loopback else None,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"found no cluster to join ({error}); set parallel.coordinator, .num_processes and "
+            ".process_id"
+        ) from error

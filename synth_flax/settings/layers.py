@@ -24,9 +24,11 @@ def named_configs() -> dict[str, Path]:
     return {path.relative_to(CONFIGS).with_suffix("").as_posix(): path for path in paths}
 
 
-def find_config(name: str, beside: Path = Path()) -> Path:
+def find_config(name: str, extended_by: Path | None = None) -> Path:
+    """A file, or else a named config, which is how `demo.yaml` of one's own extends `demo`."""
+    beside = Path() if extended_by is None else extended_by.parent
     for path in (beside / name, beside / f"{name}.yaml"):
-        if path.is_file():
+        if path.is_file() and not (path.resolve() == extended_by and name in named_configs()):
             return path.resolve()
     named, short = named_configs(), name.removeprefix("configs/").removesuffix(".yaml")
     require_known("config", short, named)
@@ -49,7 +51,7 @@ def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     base = layer.pop("extends", None)
     if base is None:
         return [layer]
-    return [*file_layers(find_config(str(base), path.parent), (*extended_by, path)), layer]
+    return [*file_layers(find_config(str(base), path), (*extended_by, path)), layer]
 
 
 def override_layer(overrides: Iterable[str]) -> Layer:

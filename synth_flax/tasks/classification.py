@@ -13,7 +13,6 @@ from synth_flax.tasks.task import Example, Metrics, Task, targets_of
 class Classification(Task):
     name = "classification"
     objective = "classification"
-    headline = ("accuracy",)
 
     @property
     def layout(self) -> Layout:

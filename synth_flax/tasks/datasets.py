@@ -1,6 +1,5 @@
 """A task and its sources, turned into the examples that training and evaluation read."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from synth_flax.data.tokenizers import Tokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks.span_masking import CorruptedSpans, longest_text
 from synth_flax.tasks.task import Example, Task
+from synth_flax.tasks.word_count import count_words
 
 TRAINING_SHARE = 0.9
 
@@ -33,6 +33,11 @@ class TrainingSet(NamedTuple):
     examples: Examples
     corpus: Corpus
 
+    @property
+    def digest(self) -> str:
+        """Changes with the tokens, and with how many of them are held out."""
+        return f"{self.corpus.digest}/{len(self.examples)}"
+
 
 class EvaluationSet(NamedTuple):
     """`texts` are the examples as the task made them, where it has predictions to score."""
@@ -41,6 +46,11 @@ class EvaluationSet(NamedTuple):
     examples: Examples
     texts: Sequence[Example] = ()
     truncated: int = 0
+    words: int = 0
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return bool(self.texts) and all(text.target is None for text in self.texts)
 
 
 class TaskSources:
@@ -81,21 +91,25 @@ class TaskSources:
     def evaluation_set(self, vocabulary: Vocabulary, limits: Shape) -> EvaluationSet:
         parts, limit = self._evaluation_parts, self.data.eval_limit
         encoder = self.encoder(vocabulary, limits, parts[0].running_text)
-        origin = self.eval or f"the held-out tenth of {self.train}"
+        origin = self.eval or f"with no data.eval, the held-out tenth of {self.train}"
         if encoder.is_stream:
             corpus, length = self._prepare(parts, encoder, False), self._window_length(limits)
             start = self._end_of_training(corpus) if self._splits_text else 0
             stop = min(corpus.num_tokens, start + (limit or corpus.num_tokens) * length)
             windows = ScoringWindows(corpus, start, stop, length, vocabulary.tokenizer.eos_id)
             examples = self._corrupted(self._not_empty(windows, origin), vocabulary, seed=0)
-            return EvaluationSet(self.task, examples)
+            return EvaluationSet(self.task, examples, words=self._words(examples, vocabulary))
         everything = (self._examples(part, False, vocabulary.labels) for part in parts)
         texts = list(itertools.islice(itertools.chain.from_iterable(everything), limit))
         pairs, truncated = encoder([(text.source, text.target) for text in texts])
         examples = self._not_empty(PairList(pairs), origin)
-        return EvaluationSet(
-            self.task, examples, () if encoder.form == "pieces" else texts, truncated
-        )
+        if encoder.form == "pieces":
+            return EvaluationSet(self.task, examples, words=self._words(examples, vocabulary))
+        return EvaluationSet(self.task, examples, texts, truncated)
+
+    def _words(self, examples: Examples, vocabulary: Vocabulary) -> int:
+        is_language_model = self.task.objective == "language_modeling"
+        return count_words(examples, vocabulary.tokenizer) if is_language_model else 0
 
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels, those of the held-out tenth included."""
@@ -139,12 +153,12 @@ class TaskSources:
     @functools.cached_property
     def _training_parts(self) -> list[Part]:
         parts = self._open(self.train)
-        return parts if self.eval or parts[0].running_text else [_share(p, False) for p in parts]
+        return parts if self.eval or parts[0].running_text else _shares(parts, held_out=False)
 
     @property
     def _evaluation_parts(self) -> list[Part]:
         parts = self._open(self.eval or self.train)
-        return parts if self.eval or parts[0].running_text else [_share(p, True) for p in parts]
+        return parts if self.eval or parts[0].running_text else _shares(parts, held_out=True)
 
     @property
     def _splits_text(self) -> bool:
@@ -171,8 +185,7 @@ class TaskSources:
             for example in self.task.examples(record, training):
                 if example.target is None:
                     if training and supervised:
-                        missing = " or ".join(f"'{name}'" for name in self.task.layout.optional)
-                        raise UserError(f"{record.origin}: no {missing or 'target'} to train on")
+                        raise UserError(f"{record.origin}: no {self.task.target_field} to train on")
                 elif labels and example.target not in labels:
                     raise UserError(
                         f"{record.origin}: the label {example.target!r} was not seen in training, "
@@ -185,7 +198,7 @@ class TaskSources:
             examples = self._examples(part, training, encoder.labels)
             return ((example.source, example.target) for example in examples)
 
-        recipe = repr((self.task.name, self.task.layout, self.data.encoding, self.data.columns))
+        recipe = repr((self.task.name, self.task.layout))
         cache = files.absolute(self.data.cache_dir or files.cache_root())
         return prepare_corpus(parts, read, encoder, recipe, cache)
 
@@ -196,13 +209,17 @@ class TaskSources:
         return examples
 
 
-def _share(part: Part, held_out: bool) -> Part:
+def _shares(parts: Sequence[Part], held_out: bool) -> list[Part]:
     """One record of every ten, or the other nine. Its place varies, as labels may alternate."""
 
-    def read() -> Iterator[Record]:
-        for number, record in enumerate(part.read()):
+    def read(part: Part, first: int) -> Iterator[Record]:
+        # Counting from the part's own number also splits files of one record each.
+        for number, record in enumerate(part.read(), first):
             decade, place = divmod(number, 10)
             if (place == (7 * decade + 1) % 10) == held_out:
                 yield record
 
-    return dataclasses.replace(part, identity=f"{part.identity} held_out={held_out}", read=read)
+    return [
+        Part(f"{part.identity} {first} held_out={held_out}", functools.partial(read, part, first))
+        for first, part in enumerate(parts)
+    ]

@@ -12,7 +12,6 @@ from synth_flax.tasks.text_pairs import TextPairs
 
 class Dialogue(TextPairs):
     name = "dialogue"
-    headline = ("bleu1", "bleu4", "rougeL")
     keep_end = True
 
     @property

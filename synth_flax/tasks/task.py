@@ -29,8 +29,6 @@ class Task:
 
     name: str
     objective: ClassVar[Objective] = "text_to_text"
-    # The metrics whose mean is this task's score in a benchmark's average.
-    headline: tuple[str, ...] = ()
     # Whether a source that is too long loses its start, rather than its end.
     keep_end: ClassVar[bool] = False
     # Whether a mixture only scores this task, and does not train on it.
@@ -42,6 +40,11 @@ class Task:
     @property
     def layout(self) -> Layout:
         return Layout((self.data.source_column,), optional=(self.data.target_column,))
+
+    @property
+    def target_field(self) -> str:
+        """What unlabelled data lacks, for messages."""
+        return " or ".join(map(repr, self.layout.optional)) or "target"
 
     def default_source(self, training: bool) -> str | None:
         """Where the data is when the config does not say."""

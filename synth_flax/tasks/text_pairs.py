@@ -18,7 +18,6 @@ class TextPairs(Task):
 
 class Translation(TextPairs):
     name = "translation"
-    headline = ("bleu",)
 
     def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
         score, signature = overlap.sacre_bleu(predictions, targets_of(examples))
@@ -27,7 +26,6 @@ class Translation(TextPairs):
 
 class Summarization(TextPairs):
     name = "summarization"
-    headline = ("rouge1", "rouge2", "rougeL")
 
     def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
         return {**overlap.rouge(predictions, targets_of(examples))}

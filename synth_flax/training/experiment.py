@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
 from synth_flax.checkpoints.store import Checkpoint
+from synth_flax.data.preparation import CACHE_VERSION
 from synth_flax.data.tokenizers import build_tokenizer, tokenizer_from_json
 from synth_flax.errors import UserError
 from synth_flax.models.classifier import Classifier
@@ -72,6 +74,11 @@ def training_sets(config: Config, vocabulary: Vocabulary) -> list[TrainingSet]:
     return sets
 
 
+def data_record(sets: Sequence[TrainingSet]) -> dict[str, Any]:
+    """What a checkpoint keeps to notice that its training data has changed."""
+    return {"cache_version": CACHE_VERSION, "digests": [data.digest for data in sets]}
+
+
 def mixing_weights(config: Config, sets: Sequence[TrainingSet]) -> list[float]:
     """As given, or else in proportion to each task's examples up to a cap, as in T5."""
     given = [source.weight for source in trained_sources(config)]
@@ -87,7 +94,7 @@ def build_step(config: Config, vocab_size: int, num_classes: int) -> TrainStep:
     return TrainStep(network, optimizer, config.seed, train.accumulation, train.label_smoothing)
 
 
-def check_divisible(config: Config, mesh: Mesh) -> None:
+def check_mesh(config: Config, mesh: Mesh) -> None:
     train, shards = config.train, batch_shards(mesh)
     if train.batch_size % (multiple := shards * train.accumulation):
         raise UserError(
@@ -99,3 +106,6 @@ def check_divisible(config: Config, mesh: Mesh) -> None:
             f"parallel.tensor {config.parallel.tensor} does not divide "
             f"model.num_heads {config.model.num_heads}"
         )
+    platform = mesh.devices.flat[0].platform
+    if (needed := {"pallas": "tpu", "cudnn": "gpu"}.get(config.model.kernel, platform)) != platform:
+        raise UserError(f"model.kernel={config.model.kernel} needs a {needed.upper()}")

@@ -26,11 +26,14 @@ class StopRequests:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
-    def due(self, step: int) -> bool:
-        """Must be asked at every step."""
-        return (
-            multihost_utils.reached_preemption_sync_point(step) if self._shared else self._received
-        )
+    def due(self, steps_taken: int) -> bool:
+        """Must be asked at every step, counting from 1 even in a resumed run.
+
+        A signal that came before the first step is set for 1, and JAX would never pass it.
+        """
+        if self._shared:
+            return multihost_utils.reached_preemption_sync_point(steps_taken)
+        return self._received
 
     def _receive(self, number: int, _: object) -> None:
         if self._received and number == signal.SIGINT:

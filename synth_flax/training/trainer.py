@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,15 @@ from tqdm import tqdm
 from synth_flax.checkpoints.store import Checkpoint, require_checkpoint
 from synth_flax.data.encoding import Shape
 from synth_flax.data.loader import Schedule, load_batches
-from synth_flax.errors import Stopped, UserError
-from synth_flax.inference.evaluation import evaluate
+from synth_flax.errors import Stopped, UserError, require_known
+from synth_flax.inference.evaluation import evaluate, metric_names
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.flops import training_flops
 from synth_flax.models.parameters import count_parameters
 from synth_flax.parallel.hosts import is_lead_host, start_runtime
 from synth_flax.parallel.mesh import build_mesh, local_rows
 from synth_flax.parallel.modes import MODES
+from synth_flax.tasks.datasets import EvaluationSet
 from synth_flax.tasks.task import Metrics
 from synth_flax.training import experiment
 from synth_flax.training import state as states
@@ -45,7 +46,7 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.mesh = build_mesh(config.parallel)
-        experiment.check_divisible(config, self.mesh)
+        experiment.check_mesh(config, self.mesh)
         self.resumed = checkpoint_to_resume(config)
         self.origin = self.resumed or _pretrained(config)
         self.vocabulary = vocabulary = experiment.vocabulary_for(config, self.origin)
@@ -64,7 +65,8 @@ class Trainer:
         self.evaluation_sets = [
             source.evaluation_set(vocabulary, config.limits) for source in sources
         ]
-        self.folder = RunFolder(config, vocabulary, [data.corpus.digest for data in sets])
+        _check_scoring(config, self.evaluation_sets)
+        self.folder = RunFolder(config, vocabulary, experiment.data_record(sets))
 
         self.step = experiment.build_step(config, vocabulary.tokenizer.size, len(vocabulary.labels))
         network, optimizer = self.step.network, self.step.optimizer
@@ -127,7 +129,7 @@ class Trainer:
                     profiler.close()
 
                 last = step == train.steps
-                stopping = stop.due(step) and not last
+                stopping = stop.due(step - first) and not last
                 scoring = last or step % train.eval_every == 0
                 logging_due = scoring or step % train.log_every == 0
                 saving = last or stopping or step % train.checkpoint_every == 0
@@ -136,7 +138,12 @@ class Trainer:
                 row = meter.read()
                 progress.set_postfix_str(_summary(row), refresh=False)
                 if scoring:
-                    scores = self._evaluate(state, last)
+                    try:
+                        scores = self._evaluate(state, last)
+                    except Exception:  # Such as running out of memory, which must lose no training.
+                        self.folder.log(step, row)
+                        self.folder.save(step, state, batches.get_state())
+                        raise
                     row |= {f"eval/{key}": value for key, value in scores.items()}
                     self.folder.save_if_best(step, state, scores)
                 if logging_due:
@@ -175,6 +182,16 @@ class Trainer:
         decode = self.config.decode if generating else None
         sets, labels = self.evaluation_sets, self.vocabulary.labels
         return evaluate(self.predictor, state.variables, sets, labels, decode).metrics
+
+
+def _check_scoring(config: Config, sets: Sequence[EvaluationSet]) -> None:
+    for data in sets:
+        if data.is_unlabelled:
+            raise UserError(
+                f"the evaluation data of {data.task.name} has no {data.task.target_field}"
+            )
+    if best := config.train.keep_best:
+        require_known("metric in train.keep_best", best.removeprefix("eval/"), metric_names(sets))
 
 
 def _pretrained(config: Config) -> Checkpoint | None:

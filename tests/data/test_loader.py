@@ -18,7 +18,7 @@ class Numbered:
 
     def __init__(self, count, first=1):
         sizes = np.random.default_rng(count).gamma(4, 2, count).astype(int).clip(1, 40)
-        self.sizes, self.first, self.reads = np.stack([sizes + 2, sizes], 1), first, 0
+        self.sizes, self.first, self.reads = np.stack([sizes + 2, sizes], 1), first, []
 
     def __len__(self):
         return len(self.sizes)
@@ -27,7 +27,7 @@ class Numbered:
         return self.sizes[draws % len(self)]
 
     def read(self, draws):
-        self.reads += len(draws)
+        self.reads += (draws % len(self) + self.first).tolist()
         numbers = draws % len(self) + self.first
         lengths = self.lengths(draws)
         return [
@@ -67,7 +67,7 @@ def test_hosts_read_only_their_own_rows_of_the_same_batches(mode):
     examples = Numbered(512)
     one = schedule(mode, examples)
     picks, plans = one.window(0)
-    assert len(numbers_in([one.read(picks, plans[0], ROWS[:2])])) == examples.reads
+    assert len(numbers_in([one.read(picks, plans[0], ROWS[:2])])) == len(examples.reads)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -78,7 +78,8 @@ def test_resuming_is_exact_and_replays_nothing(mode, stop):
     examples = Numbered(512)
     resumed, _ = take(schedule(mode, examples), 3, place=place)
     chex.assert_trees_all_equal(resumed, expected[stop:])
-    assert examples.reads < 4 * len(numbers_in(resumed))
+    first = numbers_in(resumed[:1])
+    assert sorted(examples.reads[: len(first)]) == sorted(first)
 
 
 def test_buckets_are_few_and_like_packing_leave_little_padding():
@@ -93,8 +94,9 @@ def test_buckets_are_few_and_like_packing_leave_little_padding():
     assert 2 <= len({b["source"].shape + b["targets"].shape for b in batches["buckets"]}) <= 5
 
 
-def test_a_packed_window_loses_no_example():
+def test_a_packed_window_loses_no_example_and_has_no_thin_batch():
     picks, plans = schedule("packing").window(3)
+    assert min(len(plan.rows) for plan in plans) >= 7
     assert sorted(n for plan in plans for row in plan.rows for n in row) == list(range(len(picks)))
 
 

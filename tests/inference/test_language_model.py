@@ -42,6 +42,26 @@ def test_sampling_follows_its_seed_and_not_the_batch_size(run):
     assert samples != together.generate(["ab", "", "ab"], seed=1, **hot)
 
 
+def test_beam_search_gives_each_prompt_all_its_own_room(run):
+    prompts = ["ab", "abcdefg hijk"]
+    outputs = synth_flax.load(run).generate(prompts, beam_size=2)
+    assert outputs == [(ALPHABET * 2)[len(prompt) : 17] for prompt in prompts]
+
+
+def test_a_held_out_tenth_of_changed_data_comes_with_a_warning(run, monkeypatch):
+    warnings, text = [], run.parent / "a.txt"
+    monkeypatch.setattr("synth_flax.trained_model.log.warning", warnings.append)
+    model, original = synth_flax.load(run), text.read_text()
+    model.evaluate()
+    assert not warnings
+    text.write_text(original[:-200])
+    try:
+        model.evaluate()
+    finally:
+        text.write_text(original)
+    assert "may be on seen text" in warnings[0]
+
+
 def test_a_long_prompt_is_refused_or_windowed(run):
     model = synth_flax.load(run)
     with pytest.raises(UserError, match="prompt 2 has 30 tokens, and the model takes 16"):
@@ -77,7 +97,7 @@ def test_evaluation_counts_every_token_once(run, tmp_path, devices, count, batch
             "tokens": len(text),
             "loss": nats / len(text),
             "perplexity": math.exp(nats / len(text)),
-            "word_perplexity": math.exp(nats / len(text.split())),
+            "word_perplexity": math.exp(nats / (len(text.split()) + 1)),
         },
         rel=1e-4,
     )

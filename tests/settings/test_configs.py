@@ -44,6 +44,11 @@ def test_overrides_beat_the_file_which_beats_what_it_extends(tmp_path):
     assert config.model.attention == ("dense", "random")
 
 
+def test_a_file_may_extend_the_named_config_of_its_own_name(tmp_path):
+    (tmp_path / "translation.yaml").write_text("extends: translation")
+    assert read_config(str(tmp_path / "translation.yaml")).task == "translation"
+
+
 def test_new_training_data_drops_the_inherited_evaluation_data():
     assert read_config("tiny_shakespeare").data.eval is not None
     assert read_config("tiny_shakespeare", ["data.train=a.txt"]).data.eval is None

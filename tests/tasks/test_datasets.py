@@ -84,3 +84,22 @@ def test_a_corrupted_text_can_be_put_back_together(length):
         restored = [token for kept in source[:-1] for token in hidden.get(kept, [kept])]
         assert restored == ids[1:].tolist()
     assert length < 100 or len({pair.source.tobytes() for pair in everything(spans)}) == 5
+
+
+def test_files_of_one_record_each_are_split_too(tmp_path):
+    for number in range(20):
+        write_rows(tmp_path / f"{number}.jsonl", [{"source": f"s{number}", "target": "t"}])
+    pairs, arguments = (
+        sources("translation", train=tmp_path / "*.jsonl"),
+        (Vocabulary(BYTES), Shape(8, 8)),
+    )
+    assert len(pairs.evaluation_set(*arguments).examples) == 2
+    assert len(pairs.training_set(*arguments, 0).examples) == 18
+
+
+def test_dialogue_takes_aligned_files(tmp_path):
+    (tmp_path / "a").write_text("hello\n")
+    (tmp_path / "b").write_text("hi\n")
+    turns = sources("dialogue", eval=f"{tmp_path}/a,{tmp_path}/b")
+    (text,) = turns.evaluation_set(Vocabulary(BYTES), Shape(8, 8)).texts
+    assert (text.source, text.target) == ("hello", "hi")

@@ -36,10 +36,16 @@ def start(tmp_path):
         }
         for host in range(hosts):
             cluster = {"coordinator": address, "num_processes": hosts, "process_id": host}
+            cluster["compilation_cache"] = tmp_path / "compiled"
             keys = [f"parallel.{key}={value}" for key, value in cluster.items() if hosts > 1]
             log = tmp_path / f"{len(started)}.log"
             with log.open("w") as file:
-                command = [sys.executable, ROOT / script, *map(str, arguments), *keys]
+                command = [
+                    sys.executable,
+                    ROOT / script,
+                    *(str(a).replace("HOST", str(host)) for a in arguments),
+                    *keys,
+                ]
                 started.append(
                     subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | env)
                 )
@@ -120,6 +126,14 @@ def test_two_hosts_match_one_device_and_stop_together(start, tmp_path):
     finish(hosts, 143)
     assert 12 <= saved_steps(two)[-1] == rows_in(two) < 100
 
+    # A signal that comes before a resumed run's first step.
+    stopped_at = rows_in(two)
+    hosts = start("train.py", *keys, "parallel.mode=pmap", hosts=2, devices=2)
+    wait_for(lambda: "resuming" in hosts[0].log.read_text(), hosts[0])
+    hosts[0].send_signal(signal.SIGTERM)
+    finish(hosts, 143)
+    assert stopped_at < saved_steps(two)[-1] < 100
+
     lead, other = finish(start("train.py", *keys, "parallel.mode=pmap", hosts=2, devices=2))
     assert "perplexity" in lead and "perplexity" not in other and "examples" not in other
     for key in ("train/loss", "eval/loss", "eval/tokens"):
@@ -128,3 +142,9 @@ def test_two_hosts_match_one_device_and_stop_together(start, tmp_path):
     lead, _ = finish(start("evaluate.py", two, "--json", "train.batch_size=3", hosts=2, devices=2))
     scores = json.loads(lead.splitlines()[-1])
     assert scores == pytest.approx(synth_flax.load(two).evaluate(), rel=1e-4)
+
+
+def test_hosts_with_folders_of_their_own_are_refused_together(start, tmp_path):
+    keys = [f"data.train={write_text(tmp_path / 'a.txt')}", f"workdir={tmp_path}/HOST"]
+    for output in finish(start("train.py", "demo", *SMALL, *keys, hosts=2), code=1):
+        assert "must be a folder that all hosts share" in output

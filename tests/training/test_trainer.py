@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import synth_flax
+from synth_flax.checkpoints.store import latest_checkpoint
 from synth_flax.errors import Stopped, UserError
 from synth_flax.parallel.chips import CHIPS, Chip
+from synth_flax.training.configuring import read_config
 from synth_flax.training.run_folder import RunFolder
 from synth_flax.training.step import TrainStep
-from synth_flax.training.trainer import Trainer
+from synth_flax.training.trainer import Trainer, train
 from tests.runs import (
     logged,
     named_leaves,
@@ -86,9 +88,10 @@ def test_a_run_goes_on_across_devices_modes_and_scanning(
     }
     run = rewind(baseline, tmp_path / "run")
     monkeypatch.setattr(
-        "synth_flax.training.stopping.StopRequests.due", lambda _, step: step in layouts
+        "synth_flax.training.stopping.StopRequests.due", lambda _, taken: first + taken in layouts
     )
     for last, (count, *layout) in layouts.items():
+        first = latest_checkpoint(run).step
         devices(count)
         try:
             train_small(run, text, *MIXED, *layout)
@@ -140,6 +143,10 @@ def test_the_step_gives_its_buffers_away(text, tmp_path):
         (1, "model.attention=dense", r"model.attention was random\+dot_product and is now dense"),
         (1, "model.width=32", "model.width was 16 and is now 32"),
         (1, "train.batch_size=4", "train.batch_size was 8 and is now 4"),
+        (1, "init_from=elsewhere", "init_from was None and is now .*elsewhere"),
+        (1, "data.eval=builtin:python_manual", "or the part that is held out"),
+        (1, "train.keep_best=los", "did you mean 'loss'"),
+        (1, "model.kernel=pallas", "needs a TPU"),
         (3, "seed=0", "train.batch_size 8 must be a multiple of 3"),
         (4, "train.accumulation=4", "train.batch_size 8 must be a multiple of 16"),
         (4, "parallel.fsdp=3", "does not divide the 4 devices"),
@@ -178,6 +185,15 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_the_checkpoint_stays(baseli
     assert snapshot(run / "checkpoints") == before
 
 
+def test_a_failure_in_scoring_loses_no_training(baseline, text, tmp_path, monkeypatch):
+    run = rewind(baseline, tmp_path / "run")
+    monkeypatch.setattr(Trainer, "_evaluate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train_small(run, text, *MIXED)
+    assert latest_checkpoint(run).step == 12
+    assert logged(run) == logged(baseline)
+
+
 def test_a_finished_run_can_be_extended_with_a_trace_and_mfu(baseline, text, tmp_path, monkeypatch):
     run = shutil.copytree(baseline, tmp_path / "run")
     assert train_small(run, text, *MIXED)["loss"] == logged(baseline, "eval/loss")[0][1]
@@ -210,9 +226,6 @@ def test_the_best_checkpoint_is_kept_across_a_resume(baseline, text, tmp_path, m
 
 
 def test_init_from_takes_the_model_and_keeps_frozen_weights(baseline, text, tmp_path):
-    from synth_flax.training.configuring import read_config
-    from synth_flax.training.trainer import train
-
     keys = [
         f"init_from={baseline}",
         f"workdir={tmp_path}/new",

@@ -66,7 +66,9 @@ def _reader(path: epath.Path, layout: Layout) -> Reader:
 
 def _part(reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: DataConfig) -> Part:
     return Part(
-        identity=" ".join([*map(file_identity, paths), data.encoding, *data.columns]),
+        identity=" ".join(
+            [*map(file_identity, paths), data.encoding, str(data.quoted), *data.columns]
+        ),
         read=functools.partial(_read_some, reader, paths, layout, data),
         running_text=reader is read_running_text,
     )
@@ -98,7 +100,6 @@ def _require_alignable(
     if (
         len(layout.required) > 2
         or len(layout.required + layout.optional) < 2
-        or layout.text_files == "parlai"
         or any(extension(path) in _BY_EXTENSION for path in firsts + seconds)
     ):
         raise UserError(

@@ -41,6 +41,8 @@ class _Header:
 
 def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    if data.quoted is not None:
+        layout = dataclasses.replace(layout, quoted=data.quoted)
     header = _find_header(path, layout, data)
     if header is None:
         return
@@ -57,7 +59,16 @@ def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[R
                 f"{origin(path, line)}: the row has {len(cells)} fields, but the table has "
                 f"{width} columns separated by {header.delimiter!r}"
             )
+        if header.delimiter == "\t" and data.quoted is None and any(map(_spans_rows, cells)):
+            raise UserError(
+                f"{origin(path, line)}: a quoted field holds tabs and line ends, so a stray quote "
+                "may have joined several rows; set data.quoted to true or false"
+            )
         yield Record({field: cells[i] for field, i in positions.items()}, origin(path, line))
+
+
+def _spans_rows(cell: str) -> bool:
+    return "\t" in cell and "\n" in cell
 
 
 def _find_header(path: epath.Path, layout: Layout, data: DataConfig) -> _Header | None:
@@ -130,7 +141,7 @@ def _rows(
     except csv.Error as error:
         raise UserError(
             f"{origin(path, start)}: a quote is not closed where its field ends ({error}); "
-            'inside a quoted field, write " as ""'
+            'inside a quoted field, write " as "", or for a TSV file set data.quoted=false'
         ) from None
 
 

@@ -38,11 +38,14 @@ class BenchmarkTask(Task):
     headerless: ClassVar[tuple[str, ...]] = ()
     # Another task that shares one place in the benchmark's average with this one.
     counts_as: ClassVar[str | None] = None
+    # The metrics whose mean is this task's score in the benchmark's average.
     headline: tuple[str, ...] = ("accuracy",)
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.keys, ("label",), self.aliases, self.headerless, quoted=False)
+        return Layout(
+            self.keys, ("label",), aliases=self.aliases, headerless=self.headerless, quoted=False
+        )
 
     def default_source(self, training: bool) -> str | None:
         if training and self.evaluation_only:

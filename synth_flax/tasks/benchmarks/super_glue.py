@@ -55,7 +55,9 @@ class MultiRc(BenchmarkTask):
     @property
     def layout(self) -> Layout:
         return Layout(
-            ("paragraph", "idx"), ("question", "answer", "label"), {"paragraph": ("passage",)}
+            ("paragraph", "idx"),
+            ("question", "answer", "label"),
+            aliases={"paragraph": ("passage",)},
         )
 
     def examples(self, record: Record, training: bool) -> Iterator[Example]:

@@ -124,3 +124,10 @@ def test_whatever_a_csv_writer_saves_is_read_back(seed, write, fields):
     writer.writerows(rows)
     path = write(rng.choice(["a.csv", "a.tsv"]), saved.getvalue())
     assert fields(path) == [{"text": row["text"], "label": row["label"]} for row in rows]
+
+
+def test_stray_quotes_that_would_join_rows_of_a_tsv_need_a_choice(write, fields, refusal):
+    path = write("a.tsv", 'label\ttext\nx\t"open\ny\tsix 6"\n')
+    assert "line 2: a quoted field holds tabs and line ends" in refusal(path)
+    assert [row["text"] for row in fields(path, quoted=False)] == ['"open', 'six 6"']
+    assert [row["text"] for row in fields(path, quoted=True)] == ["open\ny\tsix 6"]
