@@ -45,7 +45,8 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
     started = time.perf_counter()
     with jax.set_mesh(mesh):
         lowered = MeshMode(step, mesh, shardings(state)).jitted.lower(state, batch)
-    memory = _compile(lowered)
+    state_bytes = sum(map(_bytes_per_device, jax.tree.leaves(state)))
+    memory = _compile(lowered, state_bytes)
     kind, flops = (
         devices[0].device_kind,
         training_flops(step.network, config.train.batch_size, *config.limits),
@@ -59,7 +60,7 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
         "flash_kernel": "tpu_custom_call" in lowered.as_text(),
         "teraflops_per_step": flops / 1e12,
         "seconds_per_step_at_peak": flops / (chip.peak_flops * len(devices)),
-        "state_gib_per_chip": sum(map(_bytes_per_device, jax.tree.leaves(state))) / GIB,
+        "state_gib_per_chip": state_bytes / GIB,
         "memory_gib_per_chip": memory.needed / GIB,
         "chip_memory_gib": chip.memory // GIB,
         "fits": memory.compiled and memory.needed <= chip.memory,
@@ -73,14 +74,15 @@ class _Memory:
     compiled: bool
 
 
-def _compile(lowered: jax.stages.Lowered) -> _Memory:
+def _compile(lowered: jax.stages.Lowered, state_bytes: int) -> _Memory:
     try:
         stats: Any = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         # The compiler refuses a program that does not fit, and says what it would have taken.
-        used = re.search(r"Used ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm", str(error))
-        if used:
-            return _Memory(float(used[1]) * _UNITS[used[2]], compiled=False)
+        used = re.search(r"(Used |temporaries \()([\d.]+)([KMGT])\b", str(error))
+        if used and "hbm" in str(error).lower():
+            held = 0 if used[1] == "Used " else state_bytes
+            return _Memory(held + float(used[2]) * _UNITS[used[3]], compiled=False)
         if "RESOURCE_EXHAUSTED" in str(error):
             raise UserError(f"the step does not fit: {str(error).splitlines()[0][:300]}") from error
         raise

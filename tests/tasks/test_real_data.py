@@ -68,7 +68,9 @@ def test_general_files(name, files, data, count, shared_data):
     examples = read_examples(task, ",".join(str(shared_data / file) for file in files.split()))
     assert len(examples) == count
     metrics = task.metrics([example.target for example in examples[:50]], examples[:50])
-    assert [metrics[key] for key in task.headline] == pytest.approx([100] * len(task.headline))
+    general = ("accuracy", "bleu", "bleu1", "bleu4", "rouge1", "rouge2", "rougeL")
+    keys = getattr(task, "headline", [key for key in general if key in metrics])
+    assert keys and [metrics[key] for key in keys] == pytest.approx([100] * len(keys))
 
 
 @pytest.mark.parametrize("name", ["language_modeling", "span_corruption"])

@@ -59,7 +59,7 @@ def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[R
                 f"{origin(path, line)}: the row has {len(cells)} fields, but the table has "
                 f"{width} columns separated by {header.delimiter!r}"
             )
-        if header.delimiter == "\t" and data.quoted is None and any(map(_spans_rows, cells)):
+        if header.delimiter == "\t" and data.quoted is None and _looks_like_rows(cells, width):
             raise UserError(
                 f"{origin(path, line)}: a quoted field holds tabs and line ends, so a stray quote "
                 "may have joined several rows; set data.quoted to true or false"
@@ -67,8 +67,10 @@ def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[R
         yield Record({field: cells[i] for field, i in positions.items()}, origin(path, line))
 
 
-def _spans_rows(cell: str) -> bool:
-    return "\t" in cell and "\n" in cell
+def _looks_like_rows(cells: list[str], width: int) -> bool:
+    """Whether a row's lines would each be a whole row, if its quotes were text."""
+    lines = "\t".join(cells).split("\n")
+    return width > 1 and len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _find_header(path: epath.Path, layout: Layout, data: DataConfig) -> _Header | None:

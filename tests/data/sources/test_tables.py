@@ -123,7 +123,8 @@ def test_whatever_a_csv_writer_saves_is_read_back(seed, write, fields):
     writer.writeheader()
     writer.writerows(rows)
     path = write(rng.choice(["a.csv", "a.tsv"]), saved.getvalue())
-    assert fields(path) == [{"text": row["text"], "label": row["label"]} for row in rows]
+    expected = [{"text": row["text"], "label": row["label"]} for row in rows]
+    assert fields(path, quoted=True) == expected
 
 
 def test_stray_quotes_that_would_join_rows_of_a_tsv_need_a_choice(write, fields, refusal):
