@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
 from synth_flax.attention.operands import Operands, feature_logits, matmul
-from synth_flax.attention.tiles import HIDDEN, Span, Tile, Window, exp_below_peak
+from synth_flax.attention.tiles import HIDDEN, Span, Tile, Window, exp_below_peak, hide
 
 Carry = TypeVar("Carry")
 
@@ -91,9 +91,9 @@ def _softmax(
         return _Softmax(jnp.zeros(shape, dtype), column + HIDDEN, column)
 
     def add_tile(tile: Tile, seen: _Softmax) -> _Softmax:
-        logits, visible = tile.logits(operands), tile.visible()
-        peak = jnp.maximum(seen.peak, jnp.where(visible, logits, HIDDEN).max(-1, keepdims=True))
-        exponentials, decay = exp_below_peak(logits, peak, visible), jnp.exp(seen.peak - peak)
+        logits = hide(tile.logits(operands), tile.visible())
+        peak = jnp.maximum(seen.peak, logits.max(-1, keepdims=True))
+        exponentials, decay = exp_below_peak(logits, peak), jnp.exp(seen.peak - peak)
         weights = _dropped(exponentials, tile, dropout).astype(values.dtype)
         output = matmul("bhqk,bhkd->bhqd", weights, tile.key_window.read(values))
         total = exponentials.sum(-1, keepdims=True)
@@ -139,8 +139,8 @@ def _backward(
         def add_tile(tile: Tile, gradients: _Gradients) -> _Gradients:
             (d_queries, d_keys, d_table), d_values = gradients
             features, pull_back = jax.vjp(feature_logits, *tile.features(operands))
-            logits = tile.with_table(features, operands.table)
-            weights = exp_below_peak(logits, peak, tile.visible()) * (1 / total)
+            logits = hide(tile.with_table(features, operands.table), tile.visible())
+            weights = exp_below_peak(logits, peak) * (1 / total)
             kept = _dropped(weights, tile, dropout).astype(values.dtype)
             d_weights = matmul("bhqd,bhkd->bhqk", d_block, tile.key_window.read(values))
             d_logits = weights * (_dropped(d_weights, tile, dropout) - d_mean)

@@ -94,17 +94,23 @@ class Tile(NamedTuple):
         return positions[:, self.queries.indices, None], positions[:, None, self.keys.indices]
 
 
-def exp_below_peak(logits: jax.Array, peak: jax.Array, visible: jax.Array) -> jax.Array:
-    # The compiler may fuse a huge logit's last product into the subtraction, unrounded. The
-    # largest logit then misses its own peak by enough to overflow or vanish.
-    return jnp.where(visible, jnp.exp(jnp.where(logits >= peak, 0, logits - peak)), 0)
+def hide(logits: jax.Array, visible: jax.Array) -> jax.Array:
+    # A ceiling made once for all heads vectorises on a CPU; a select on the mask does not.
+    ceiling = jax.lax.optimization_barrier(jnp.where(visible, jnp.inf, -jnp.inf))
+    return jnp.minimum(logits, ceiling)
+
+
+def exp_below_peak(logits: jax.Array, peak: jax.Array) -> jax.Array:
+    # The compiler may round a huge logit differently where it recomputes it. The largest logit
+    # then passes its own peak by enough to overflow.
+    return jnp.exp(jnp.minimum(logits - peak, 0))
 
 
 @jax.custom_jvp
 def masked_softmax(logits: jax.Array, visible: jax.Array) -> jax.Array:
     """A softmax over the visible keys, and zeros where there are none."""
-    peak = jnp.where(visible, logits, HIDDEN).max(-1, keepdims=True)
-    exponentials = exp_below_peak(logits, peak, visible)
+    logits = hide(logits, visible)
+    exponentials = exp_below_peak(logits, logits.max(-1, keepdims=True, initial=HIDDEN))
     total = exponentials.sum(-1, keepdims=True)
     return exponentials / jnp.where(total == 0, 1, total)
 
