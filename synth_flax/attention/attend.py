@@ -66,11 +66,11 @@ def _attend_per_example(
     on_cpu: bool,
 ) -> jax.Array:
     def with_xla() -> jax.Array:
-        # A CPU wants tiles that stay in its cache, and an accelerator wants large ones.
-        tiling = Tiling(1, CPU_BLOCK) if on_cpu else Tiling(values.shape[0], ACCELERATOR_BLOCK)
-        if values.shape[2] <= tiling.tokens:
+        if values.shape[2] <= (CPU_BLOCK if on_cpu else ACCELERATOR_BLOCK):
             return attend_whole(operands, values, mask, dropout)
-        return attend_in_blocks(operands, values, mask, dropout, tiling)
+        return attend_in_blocks(
+            operands, values, mask, dropout, _tiling(operands, len(values), on_cpu)
+        )
 
     if kernel == "xla" or not flash.is_plain_dot_product(operands, dropout):
         return with_xla()
@@ -83,3 +83,13 @@ def _attend_per_example(
         return with_cudnn()
     padded_on_the_right = (mask.valid[:, :-1] >= mask.valid[:, 1:]).all()
     return jax.lax.cond(padded_on_the_right, with_cudnn, jax.checkpoint(with_xla))
+
+
+def _tiling(operands: Operands, batch: int, on_cpu: bool) -> Tiling:
+    """A CPU wants tiles that stay in its cache, and an accelerator wants large ones."""
+    if not on_cpu:
+        return Tiling(batch, ACCELERATOR_BLOCK)
+    # Several examples against keys that they share would have to be transposed.
+    own_keys = all(key.shape[0] == batch for key in jax.tree.leaves(operands.keys))
+    # Four examples at half the side are as much work a tile, with less of it above the diagonal.
+    return Tiling(4, CPU_BLOCK // 2) if own_keys and batch % 4 == 0 else Tiling(1, CPU_BLOCK)

@@ -1,7 +1,7 @@
 """Exact attention a tile at a time, in plain XLA.
 
 The softmax is accumulated across tiles, and the backward pass recomputes each one, so memory is
-linear in the length. Tiles above the diagonal are skipped, and the loops compile once.
+linear in the length. Tiles above the diagonal or in the padding are skipped.
 """
 
 import functools
@@ -76,7 +76,11 @@ def _fold_keys(
     def body(index: jax.Array, carry: Carry) -> Carry:
         return visit(Tile(window.rows, window.tokens, Span(index * size, size), mask), carry)
 
-    return jax.lax.fori_loop(0, start // size + 1 if mask.causal else length // size, body, carry)
+    stop = start + size if mask.causal else length
+    if mask.valid is not None:
+        seen = mask.valid[window.rows.indices].any(0)
+        stop = jnp.minimum(stop, jnp.where(seen, jnp.arange(length) + 1, 0).max())
+    return jax.lax.fori_loop(0, -(-stop // size), body, carry)
 
 
 def _dropped(weights: jax.Array, tile: Tile, dropout: jax.Array | None) -> jax.Array:

@@ -79,7 +79,7 @@ def test_a_length_that_takes_the_default_blocks(name):
 
 
 @pytest.mark.parametrize(
-    ("path", "tile"), [("whole", (4, 13, 13)), ("blocks", (1, 5, 5)), ("accelerator", (4, 5, 5))]
+    ("path", "tile"), [("whole", (4, 13, 13)), ("blocks", (4, 2, 2)), ("accelerator", (4, 5, 5))]
 )
 def test_the_harness_reaches_each_path(path, tile):
     layer = make_layer("dot_product")
