@@ -17,14 +17,14 @@ from tabulate import tabulate
 
 from synth_flax import files
 from synth_flax.cli.command import Command
-from synth_flax.data.held_out import TRAINING_SHARE
+from synth_flax.config.building import read_config
+from synth_flax.config.run import Config
+from synth_flax.data.records import TRAINING_SHARE
+from synth_flax.experiment.trainer import train
 from synth_flax.layers.config import ModelConfig
-from synth_flax.parallel.allocator import keep_freed_memory
-from synth_flax.training.config import Config
-from synth_flax.training.configuring import read_config
-from synth_flax.training.logs import read_log
+from synth_flax.parallel.hardware import keep_freed_memory
+from synth_flax.runs.logs import read_log
 from synth_flax.training.optimizer import OptimizerConfig
-from synth_flax.training.trainer import train
 
 NANOGPT, BATCH_SIZE = ModelConfig("tiny", max_length=64), 12
 STEP_TIME = "train/seconds_per_step"

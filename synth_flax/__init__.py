@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from synth_flax.data.records import Layout
+    from synth_flax.experiment.trained_model import load
     from synth_flax.layers.self_attention import SynthesizerAttention
     from synth_flax.tasks.registry import register_task
     from synth_flax.tasks.task import Example, Task
-    from synth_flax.trained_model import load
 
 __all__ = ["Example", "Layout", "SynthesizerAttention", "Task", "load", "register_task"]
 
@@ -18,7 +18,7 @@ _MODULES = {
     "Layout": "data.records",
     "SynthesizerAttention": "layers.self_attention",
     "Task": "tasks.task",
-    "load": "trained_model",
+    "load": "experiment.trained_model",
     "register_task": "tasks.registry",
 }
 

@@ -14,6 +14,11 @@ from pathlib import Path
 import pytest
 
 
+def pytest_itemcollected(item):
+    if "shared_data" in item.fixturenames:
+        item.add_marker("real")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if "SYNTH_FLAX_DATA" not in os.environ:

@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from synth_flax.training import trainer
-from synth_flax.training.configuring import read_config
+from synth_flax.config.building import read_config
+from synth_flax.experiment import trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY_GPT2 = FIXTURES / "hugging_face" / "tiny_gpt2"

@@ -1,10 +1,10 @@
 import re
 from pathlib import Path
 
-from synth_flax.settings.schema import all_keys
+from synth_flax.config.building import read_config
+from synth_flax.config.run import Config
+from synth_flax.config.schema import all_keys
 from synth_flax.tasks.registry import TASKS
-from synth_flax.training.config import Config
-from synth_flax.training.configuring import read_config
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

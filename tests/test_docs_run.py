@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from synth_flax.analysis.grid import grid_points
+from synth_flax.analysis.results import grid_points
 from synth_flax.cli.main import main
+from synth_flax.config.building import read_config
 from synth_flax.tasks.registry import TASKS
-from synth_flax.training.configuring import read_config
 from tests.runs import TINY_GPT2, sentences, train_small, write_pairs, write_text
 from tests.test_docs import PAGES, ROOT
 

@@ -7,10 +7,10 @@ import synth_flax
 
 PACKAGE = Path(synth_flax.__file__).parent
 ORDER = [
-    *("errors", "files", "mesh_axes", "settings"),
-    *("attention", "synthesizers", "layers", "models", "decoding", "data", "tasks"),
-    *("parallel", "checkpoints", "pretrained", "transfer", "inference", "training"),
-    *("trained_model", "exporting", "benchmark", "conversion", "analysis"),
+    *("errors", "ranges", "files", "mesh_axes"),
+    *("attention", "synthesizers", "layers", "nnx", "models", "decoding", "data", "tasks"),
+    *("plugins", "parallel", "runs", "pretrained", "transfer", "inference", "training", "config"),
+    *("experiment", "benchmark", "conversion", "analysis", "harness", "api", "testing"),
     *("__init__", "cli", "__main__"),
 ]
 MODEL = {"attention", "synthesizers", "layers", "models"}
@@ -33,8 +33,8 @@ def test_a_package_imports_only_from_those_before_it():
     assert {(a, b) for a, b in found if ORDER.index(b) > ORDER.index(a)} == set()
 
 
-def test_decoding_data_parallel_and_checkpoints_know_no_model():
-    unaware = {"decoding", "data", "tasks", "parallel", "checkpoints"}
+def test_decoding_data_parallel_and_runs_know_no_model():
+    unaware = {"decoding", "data", "tasks", "parallel", "runs"}
     assert {(a, b) for a, b in imports() if a in unaware and b in MODEL} == set()
 
 
@@ -43,7 +43,7 @@ def test_models_the_step_and_benchmarks_import_without_grain_or_tfds():
         "training.step",
         "benchmark.layer",
         "benchmark.planning",
-        "trained_model",
+        "experiment.trained_model",
         "cli.main",
     ]
     code = "import sys; sys.modules.update(grain=None, tensorflow_datasets=None, tensorflow=None)\n"

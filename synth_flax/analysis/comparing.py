@@ -8,22 +8,30 @@ import jax
 from etils import epath
 
 from synth_flax import files
-from synth_flax.analysis import drawing
-from synth_flax.analysis.curves import AXIS_LABELS, draw_curves
-from synth_flax.analysis.grid import Point, folder_name, grid_points, spelled
-from synth_flax.analysis.results import FAILED, FINISHED, Result
-from synth_flax.analysis.tables import to_csv, to_markdown
-from synth_flax.checkpoints.store import latest_checkpoint
+from synth_flax.analysis import plots
+from synth_flax.analysis.plots import AXIS_LABELS, draw_curves
+from synth_flax.analysis.results import (
+    FAILED,
+    FINISHED,
+    Point,
+    Result,
+    folder_name,
+    grid_points,
+    spelled,
+    to_csv,
+    to_markdown,
+)
+from synth_flax.config.building import read_config, read_workdir
+from synth_flax.config.records import flat_record, saved_config, without
+from synth_flax.config.run import Config
+from synth_flax.config.yaml_files import override_layer
 from synth_flax.errors import Stopped, UserError
+from synth_flax.experiment.trainer import Trainer
 from synth_flax.models.parameters import count_parameters
 from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.hosts import is_lead_host, start_runtime
-from synth_flax.settings.layers import override_layer
-from synth_flax.training.config import Config
-from synth_flax.training.config_records import flat_record, saved_config, without
-from synth_flax.training.configuring import read_config, read_workdir
-from synth_flax.training.logs import read_log
-from synth_flax.training.trainer import Trainer
+from synth_flax.runs.checkpoints import latest_checkpoint
+from synth_flax.runs.logs import read_log
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +145,6 @@ def _require_same_run(config: Config) -> None:
 def _write_report(results: Sequence[Result], workdir: epath.Path) -> None:
     files.write_whole(workdir / "results.csv", to_csv(results).encode())
     files.write_whole(workdir / "results.md", to_markdown(results).encode())
-    with drawing.styled():
+    with plots.styled():
         for against in AXIS_LABELS:
-            drawing.save(draw_curves(results, against), workdir / f"quality_by_{against}.png")
+            plots.save(draw_curves(results, against), workdir / f"quality_by_{against}.png")

@@ -9,19 +9,14 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from synth_flax import files
-from synth_flax.analysis import drawing
-from synth_flax.analysis.attention_plots import (
-    Histogram,
-    draw_histograms,
-    draw_map,
-    draw_mixtures,
-)
+from synth_flax.analysis import plots
+from synth_flax.analysis.plots import Histogram, draw_histograms, draw_map, draw_mixtures
 from synth_flax.errors import UserError
-from synth_flax.inference.inspection import AttentionMap
+from synth_flax.experiment.parts import task_sources
+from synth_flax.experiment.trained_model import TrainedModel, load
+from synth_flax.inference.attention_maps import AttentionMap
 from synth_flax.parallel.hosts import is_lead_host
-from synth_flax.tasks.prompts import read_prompts
-from synth_flax.trained_model import TrainedModel, load
-from synth_flax.training.experiment import task_sources
+from synth_flax.tasks.reading import read_prompts
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +47,9 @@ def inspect(
     if is_lead_host():
         folder.mkdir(parents=True, exist_ok=True)
         earlier = {path.stem for path in folder.glob("*.png")}
-        with drawing.styled():
+        with plots.styled():
             for name, figure in _pictures(found):
-                drawing.save(figure, folder / f"{name}.png")
+                plots.save(figure, folder / f"{name}.png")
                 earlier.discard(name)
         if earlier:
             log.warning(f"not drawn by this command: {', '.join(sorted(earlier))} in {output}")

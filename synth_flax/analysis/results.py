@@ -1,16 +1,75 @@
-"""What the runs of a comparison came to, and their groups of seeds."""
+"""The runs of a comparison, what they came to, and their tables in CSV and Markdown."""
 
+import csv
 import dataclasses
+import hashlib
+import io
+import itertools
+import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from synth_flax.analysis.grid import Point
+from tabulate import tabulate
+
+from synth_flax.config.yaml_files import Layer
+from synth_flax.errors import UserError
 from synth_flax.tasks.task import Metrics
 
+Point = dict[str, str]
+
+LONGEST_NAME = 120
+# A comma with no closing bracket ahead of it, unless another opens first.
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 FINISHED, FAILED, PENDING = "finished", "failed", "pending"
 # What `evaluate` says of the data, and not of the model.
 COUNTS = ("examples", "tokens", "truncated", "skipped")
+# The heading, unit and format of each cost.
+COSTS = {
+    "steps": ("steps", 1, ",.0f"),
+    "parameters": ("parameters", 1, ",.0f"),
+    "tokens_per_second": ("tokens/s", 1, ",.0f"),
+    "cache_bytes": ("cache, KiB", 1024, ",.0f"),
+}
+_FORMULA = re.compile(r"\s*[=+@-]")
+_MARKUP = re.compile(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def grid_points(axes: Sequence[str], fixed: Layer) -> list[Point]:
+    """The last axis changes fastest. Brackets keep a list together: `key=a,[a,b]`."""
+    values: dict[str, list[str]] = {}
+    for axis in axes:
+        key, equals, text = axis.partition("=")
+        if not (key and equals and text):
+            raise UserError(f"--over takes key=a,b, not {axis!r}")
+        if key in values or key in fixed:
+            raise UserError(f"{key} is given twice; list all its values in one --over")
+        if key == "workdir":
+            raise UserError("workdir holds the whole comparison, so --over cannot change it")
+        values[key] = [_unbracketed(value) for value in _COMMA_OUTSIDE_BRACKETS.split(text)]
+        if "" in values[key]:
+            raise UserError(f"--over {axis} has an empty value; write null to unset a key")
+        if len(set(values[key])) < len(values[key]):
+            raise UserError(f"--over {axis} repeats a value")
+    return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
+
+
+def spelled(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())
+
+
+def folder_name(point: Point) -> str:
+    """The same whatever else the grid holds, so that a grid can grow and keep its runs."""
+    name = ",".join(f"{key}={value}" for key, value in sorted(point.items()))
+    # In lower case, as some file systems would take two spellings for one folder.
+    safe = re.sub(r"[^a-z0-9_.,=+-]", "_", name.lower())[:LONGEST_NAME]
+    return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _unbracketed(value: str) -> str:
+    inside = re.fullmatch(r"\s*\[(.*)\]\s*", value, re.DOTALL)
+    return inside[1] if inside else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,3 +132,65 @@ def headline_scores(results: Sequence[Result]) -> list[str]:
     """Those of the whole run, and not of one task in a mixture. The loss comes first."""
     names = dict.fromkeys(name for result in results for name in result.quality)
     return [name for name in names if "/" not in name or name.endswith("/average")]
+
+
+def to_csv(results: Sequence[Result]) -> str:
+    figures = dict.fromkeys(name for result in results for name in result.figures)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*results[0].point, "status", *figures, "workdir", "error"])
+    writer.writeheader()
+    for run in results:
+        words = {**run.point, "status": run.status, "workdir": run.workdir, "error": run.error}
+        writer.writerow({key: _inert(word) for key, word in words.items()} | run.figures)
+    return text.getvalue()
+
+
+def to_markdown(results: Sequence[Result]) -> str:
+    groups, scores = group_seeds(results), headline_scores(results)
+    keys, costs = list(groups[0].setting), [heading for heading, _, _ in COSTS.values()]
+    table = tabulate(
+        [_row(group, scores) for group in groups],
+        [*map(_escaped, keys), "runs", *map(_escaped, scores), *costs],
+        "github",
+        disable_numparse=True,
+    )
+    notes = ["Mean ± standard deviation over seeds."] if "±" in table else []
+    for run in results:
+        if run.status == FAILED:
+            notes.append(_escaped(f"Failed, {spelled(run.point)}: {run.error}"))
+    return "\n\n".join([table, *notes]) + "\n"
+
+
+def _row(group: Group, scores: Sequence[str]) -> list[str]:
+    def values(name: str) -> list[float]:
+        return [run.figures[name] for run in group.finished if name in run.figures]
+
+    done, asked = len(group.finished), len(group.runs)
+    return [
+        *map(_escaped, group.setting.values()),
+        str(done) if done == asked else f"{done} of {asked}",
+        *(_mean_and_spread(values(name), 3 if name == "loss" else 2) for name in scores),
+        *(
+            format(statistics.fmean(values(name)) / unit, form) if values(name) else ""
+            for name, (_, unit, form) in COSTS.items()
+        ),
+    ]
+
+
+def _mean_and_spread(values: Sequence[float], decimals: int) -> str:
+    if not values:
+        return ""
+    mean = statistics.fmean(values)
+    form = f".{decimals}{'e' if abs(mean) >= 1e7 else 'f'}"
+    if len(values) == 1 or not math.isfinite(mean):
+        return format(mean, form)
+    return f"{mean:{form}} ± {statistics.stdev(values):{form}}"
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts as a formula does."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.splitlines()))

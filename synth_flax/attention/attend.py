@@ -12,8 +12,7 @@ from synth_flax.attention.bands import Tiling, attend_in_bands
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.attention.operands import Operands, place
-from synth_flax.attention.per_example import PerExampleSoftmax
-from synth_flax.attention.shared import SharedSoftmax
+from synth_flax.attention.tile_softmax import PerExampleSoftmax, SharedSoftmax
 from synth_flax.attention.tiles import attend_whole
 
 # `auto` takes Pallas on a TPU. It never takes cuDNN, whose gradients are unchecked on a GPU.

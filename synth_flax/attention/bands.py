@@ -15,8 +15,7 @@ import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
 from synth_flax.attention.operands import Operands, feature_logits
-from synth_flax.attention.per_example import PerExampleSoftmax
-from synth_flax.attention.shared import SharedSoftmax
+from synth_flax.attention.tile_softmax import PerExampleSoftmax, SharedSoftmax
 from synth_flax.attention.tiles import Span, Tile
 
 Tree = TypeVar("Tree")

@@ -14,7 +14,7 @@ from synth_flax.attention.operands import (
     matmul,
     place_terms,
 )
-from synth_flax.attention.softmax import masked_softmax
+from synth_flax.attention.tiles import masked_softmax
 
 SHORTEST_READ = 128
 

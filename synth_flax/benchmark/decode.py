@@ -9,20 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from synth_flax.benchmark.case import Case
 from synth_flax.benchmark.devices import check_fit
-from synth_flax.benchmark.memory import MIB
-from synth_flax.benchmark.sweep import Entry, Point
-from synth_flax.benchmark.variants import vary
+from synth_flax.benchmark.sweep import Entry, Point, vary
+from synth_flax.benchmark.timing import MIB, Case
+from synth_flax.config.run import Config
 from synth_flax.errors import UserError
 from synth_flax.layers.stack import States
-from synth_flax.models.decoder import Decoder
 from synth_flax.models.flops import training_flops
-from synth_flax.models.network import Variables
+from synth_flax.models.networks import Decoder, Variables
 from synth_flax.models.shapes import size_in_bytes
 from synth_flax.parallel.mesh import by_rows
-from synth_flax.training.config import Config
-from synth_flax.training.state import abstract_variables, shardings
+from synth_flax.training.step import abstract_variables, shardings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,21 +1,24 @@
-"""The devices that a benchmark takes, and the rate at which they multiply matrices."""
+"""The devices that a benchmark runs on, and the peers that can run there."""
 
+import logging
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from synth_flax.benchmark.case import Case
 from synth_flax.benchmark.planning import absent_devices
-from synth_flax.errors import UserError
+from synth_flax.benchmark.timing import Case
+from synth_flax.errors import UserError, require_known
 from synth_flax.mesh_axes import TENSOR
-from synth_flax.parallel.config import ParallelConfig
-from synth_flax.parallel.mesh import batch_shards, build_mesh, replicated
+from synth_flax.parallel.mesh import ParallelConfig, batch_shards, build_mesh, replicated
 
 # The sides of square matrices that are large enough to reach a device's full rate.
 CPU_SIDE = 2048
 ACCELERATOR_SIDE = 8192
+log = logging.getLogger(__name__)
 
 
 def choose_mesh(parallel: ParallelConfig, data: int | Literal["all"], topology: str | None) -> Mesh:
@@ -58,3 +61,33 @@ def matrix_product(mesh: Mesh, dtype: str) -> tuple[Case, int]:
         return jax.lax.with_sharding_constraint((left, left[:side]), shardings)
 
     return Case(jnp.matmul, operands, mesh), 2 * mesh.size * side**3
+
+
+def choose_peers(names: Sequence[str], obstacles: Mapping[str, str | None]) -> list[str]:
+    """`obstacles` says for each peer why it cannot run. `all` leaves such peers out."""
+    chosen = []
+    for name in names:
+        require_known("peer", name, [*obstacles, "all", "none"])
+        for peer in {"all": list(obstacles), "none": []}.get(name, [name]):
+            if not obstacles[peer]:
+                chosen.append(peer)
+            elif name == "all":
+                log.info(f"leaving out the peer {peer}: {obstacles[peer]}")
+            else:
+                raise UserError(f"cannot time the peer {peer}: {obstacles[peer]}")
+    return list(dict.fromkeys(chosen))
+
+
+def obstacle_to_torch(mesh: Mesh, running: bool) -> str | None:
+    if not running:
+        return "it has no compiler's figures"
+    if mesh.size > 1 or platform(mesh) == "tpu":
+        return "it runs on one CPU or GPU only"
+    if find_spec("torch") is None:
+        return "PyTorch is not installed"
+    if platform(mesh) == "gpu":
+        import torch
+
+        if not torch.cuda.is_available():
+            return "this build of PyTorch has no GPU support"
+    return None

@@ -11,11 +11,9 @@ from jax.sharding import Mesh
 
 from synth_flax.attention.attend import Kernel
 from synth_flax.attention.flash import CUDNN_MAX_FEATURES
-from synth_flax.benchmark.case import Case
 from synth_flax.benchmark.devices import check_fit, platform
-from synth_flax.benchmark.masks import Masks
-from synth_flax.benchmark.memory import MIB
-from synth_flax.benchmark.sweep import Entry, Point
+from synth_flax.benchmark.sweep import Entry, Masks, Point
+from synth_flax.benchmark.timing import MIB, Case
 from synth_flax.errors import UserError
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.models.flops import attention_flops

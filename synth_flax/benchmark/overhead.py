@@ -18,10 +18,10 @@ from unittest import mock
 import jax
 
 from synth_flax.benchmark.report import Report
-from synth_flax.benchmark.variants import own_variant
+from synth_flax.benchmark.sweep import own_variant
+from synth_flax.config.run import Config
 from synth_flax.errors import UserError
-from synth_flax.parallel.modes import MODES
-from synth_flax.training.config import Config
+from synth_flax.parallel.mesh import MODES
 
 
 class _Finished(Exception):
@@ -69,7 +69,7 @@ def measure_overhead(config: Config, repeats: int) -> Report:
     if find_spec("grain") is None:
         raise UserError("benchmark run reads real data, which needs Grain: pip install grain")
     from synth_flax.data.loader import Schedule
-    from synth_flax.training import trainer
+    from synth_flax.experiment import trainer
 
     steps, warm_ups = config.train.log_every, 1
     turns = _Turns(steps, warm_ups + repeats)

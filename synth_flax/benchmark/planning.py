@@ -11,17 +11,16 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from synth_flax.config.run import Config
 from synth_flax.data.batching import collate
 from synth_flax.errors import UserError
-from synth_flax.models.classifier import Classifier
+from synth_flax.experiment import parts
 from synth_flax.models.flops import training_flops
+from synth_flax.models.networks import Classifier
 from synth_flax.models.parameters import count_parameters
-from synth_flax.parallel.chips import CHIPS, GIB
-from synth_flax.parallel.mesh import build_mesh, by_rows
-from synth_flax.parallel.modes import MeshMode
-from synth_flax.training import experiment
-from synth_flax.training.config import Config
-from synth_flax.training.state import abstract_state, shardings
+from synth_flax.parallel.hardware import CHIPS, GIB
+from synth_flax.parallel.mesh import MeshMode, build_mesh, by_rows
+from synth_flax.training.step import abstract_state, shardings
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -31,9 +30,9 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
     devices = absent_devices(topology)
     # `pmap` needs real devices. It runs the program of a mesh that has only the data axis.
     mesh = build_mesh(config.parallel, devices)
-    experiment.check_mesh(config, mesh)
+    parts.check_mesh(config, mesh)
     classes = 2 if config.architecture is Classifier else 0
-    step = experiment.build_step(config, experiment.largest_vocabulary(config), classes)
+    step = parts.build_step(config, parts.largest_vocabulary(config), classes)
     state = abstract_state(step.network, step.optimizer, mesh)
     batch = {
         name: jax.ShapeDtypeStruct(

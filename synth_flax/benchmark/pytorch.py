@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from synth_flax.benchmark.case import Program, Run
-from synth_flax.benchmark.masks import Masks
-from synth_flax.benchmark.memory import Footprint
-from synth_flax.benchmark.sweep import Point
+from synth_flax.benchmark.sweep import Masks, Point
+from synth_flax.benchmark.timing import Footprint, Program, Run
 from synth_flax.layers.config import ModelConfig
 from synth_flax.training.optimizer import OptimizerConfig
 

@@ -8,18 +8,16 @@ from typing import Any, Literal
 from jax.sharding import Mesh
 
 from synth_flax.benchmark.decode import DecodeBenchmark
-from synth_flax.benchmark.devices import choose_mesh
+from synth_flax.benchmark.devices import choose_mesh, choose_peers, obstacle_to_torch
 from synth_flax.benchmark.layer import LayerBenchmark
-from synth_flax.benchmark.peers import choose_peers, obstacle_to_torch
 from synth_flax.benchmark.report import Report
-from synth_flax.benchmark.sweep import Entry, Point, Sweep
+from synth_flax.benchmark.sweep import Entry, Point, Sweep, own_variant
 from synth_flax.benchmark.train import TrainBenchmark, obstacle_to_gpt
-from synth_flax.benchmark.variants import own_variant
-from synth_flax.parallel.chips import GIB
-from synth_flax.parallel.config import ParallelConfig
+from synth_flax.config.run import Config
+from synth_flax.experiment.parts import largest_vocabulary
+from synth_flax.parallel.hardware import GIB
+from synth_flax.parallel.mesh import ParallelConfig
 from synth_flax.synthesizers.registry import VARIANTS
-from synth_flax.training.config import Config
-from synth_flax.training.experiment import largest_vocabulary
 
 
 @dataclasses.dataclass(frozen=True)

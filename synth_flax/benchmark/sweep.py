@@ -3,15 +3,24 @@
 import dataclasses
 import gc
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.sharding import Mesh
 
-from synth_flax.benchmark.case import Case, Program
 from synth_flax.benchmark.devices import matrix_product
-from synth_flax.benchmark.memory import MIB, Footprint, free_bytes
-from synth_flax.benchmark.timing import Timing, time_interleaved
+from synth_flax.benchmark.timing import (
+    MIB,
+    Case,
+    Footprint,
+    Program,
+    Timing,
+    free_bytes,
+    time_interleaved,
+)
+from synth_flax.config.run import Config
 
 Row = dict[str, Any]
 
@@ -20,6 +29,7 @@ COMPILED, OUT_OF_MEMORY = "compiled, not run", "out of memory"
 _PRODUCT = "matrix product"
 
 log = logging.getLogger(__name__)
+EXAMPLES_A_ROW = 4
 
 
 class Point(NamedTuple):
@@ -123,3 +133,50 @@ def _counted(timing: Timing) -> Row:
         "compiler_accessed_mib": cost.get("bytes accessed", 0) / MIB,
         "miscounted": ", ".join(name for name, sign in doubts.items() if sign in text),
     }
+
+
+def own_variant(config: Config) -> str:
+    """The name of the config's attention. If its layers differ, it has commas."""
+    sides = config.architecture.sides
+    return ",".join(dict.fromkeys(name for side in sides for name in config.model.variants(side)))
+
+
+def vary(config: Config, variant: str, point: Point) -> Config:
+    model = dataclasses.replace(config.model, dtype=point.dtype)  # type: ignore[arg-type]
+    if variant != own_variant(config):
+        model = dataclasses.replace(
+            model, attention=(variant,), encoder_attention=(), decoder_attention=()
+        )
+    target = math.ceil(point.length * model.max_target_length / model.max_length)
+    model = dataclasses.replace(model, max_length=point.length, max_target_length=target)
+    train = dataclasses.replace(config.train, batch_size=point.batch)
+    return dataclasses.replace(config, model=model, train=train)
+
+
+def segment_ids(batch: int, length: int) -> np.ndarray:
+    """Packed rows, whose examples end at other places in each."""
+    shifted = np.arange(length) + np.arange(batch)[:, None] % max(length // EXAMPLES_A_ROW, 1)
+    return np.minimum(1 + shifted * EXAMPLES_A_ROW // length, EXAMPLES_A_ROW).astype(np.int32)
+
+
+class Masks(NamedTuple):
+    """`[B, L]` arrays of NumPy, JAX or PyTorch, as the layer takes them."""
+
+    valid: Any
+    segments: Any
+
+    @classmethod
+    def create(cls, batch: int, length: int, padded: bool, packed: bool) -> "Masks":
+        valid = np.arange(length) < np.linspace(length, length / 2, batch)[:, None]
+        return cls(valid if padded else None, segment_ids(batch, length) if packed else None)
+
+    def visible(self, causal: bool) -> Any:
+        """What a causal flag leaves to be hidden: booleans for `[B, H, L, L]`, or None.
+
+        Causality already hides padding on the right, so a fused kernel can skip its mask.
+        """
+        keys = None if causal or self.valid is None else self.valid[:, None, None]
+        if self.segments is None:
+            return keys
+        together = self.segments[:, None, :, None] == self.segments[:, None, None]
+        return together if keys is None else together & keys

@@ -1,15 +1,132 @@
-"""Times programs fairly: warmed, synchronised, and taking turns."""
+"""Compiles programs, holds them to a budget of memory, and times them in turns."""
 
 import contextlib
 import dataclasses
 import math
+import re
 import statistics
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from synth_flax.benchmark.case import Case, Program, Run
-from synth_flax.benchmark.memory import Budget, is_out_of_memory
+import jax
+from jax.sharding import Mesh
+
+from synth_flax.parallel.hardware import free_on_host
+
+MIB = 2**20
+# A host also holds the compiler, the code, and what the allocator has not handed back.
+HOST_SHARE = 0.9
+# Returns once the device has finished.
+Run = Callable[[], object]
+
+
+class Footprint(NamedTuple):
+    """Bytes of one device: those `held` between runs, and those `passing` that a run adds."""
+
+    held: int
+    passing: int
+
+    @classmethod
+    def of(cls, compiled: jax.stages.Compiled) -> "Footprint":
+        stats: Any = compiled.memory_analysis()
+        new_outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
+        return cls(stats.argument_size_in_bytes, new_outputs + stats.temp_size_in_bytes)
+
+
+class Budget:
+    """Admits programs that take turns: all of them hold their arguments, and one runs."""
+
+    def __init__(self, free: float) -> None:
+        self._free, self._passing = free, 0
+
+    def admit(self, footprint: Footprint) -> None:
+        passing = max(self._passing, footprint.passing)
+        if (needed := footprint.held + passing) > self._free:
+            raise MemoryError(f"needs {needed / MIB:,.1f} MiB of {self._free / MIB:,.1f} free")
+        self._free, self._passing = self._free - footprint.held, passing
+
+
+def free_bytes(devices: list[Any]) -> float:
+    """For each of these devices. Those of a CPU share the host's memory."""
+    if devices[0].platform == "cpu":
+        return HOST_SHARE * free_on_host() / len(devices)
+    stats = [device.memory_stats() or {} for device in devices]
+    return min(s.get("bytes_limit", float("inf")) - s.get("bytes_in_use", 0) for s in stats)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """JAX, PyTorch on a GPU and PyTorch on a CPU each say it in their own way."""
+    words = "resource_exhausted|out of memory|can't allocate memory"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`load` allocates the arguments. A program that XLA did not compile has no `compiled`."""
+
+    load: Callable[[], Run]
+    footprint: Footprint
+    compiled: jax.stages.Compiled | None = None
+    compile_seconds: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One thing to time.
+
+    Attributes:
+        function: what is timed. It is jitted here, unless it already is.
+        arguments: its arguments, or a pure function that makes them once they are known to fit.
+        mesh: where it runs.
+        carries: whether its first argument is donated, and replaced by its first result.
+        calls: how many calls a run queues before it waits.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...] | Callable[[], tuple[Any, ...]]
+    mesh: Mesh | None = None
+    carries: bool = False
+    calls: int = 1
+
+    def compile(self) -> Program:
+        make: Any
+        if callable(self.arguments):
+            make = maker = self._lower(jax.jit(self.arguments), ()).compile()
+            shapes, bytes_to_make = maker.out_info, sum(Footprint.of(maker))
+        else:
+            make, shapes, bytes_to_make = lambda: self.arguments, self.arguments, 0
+
+        started = time.perf_counter()
+        compiled = self._lower(self._jitted(shapes), shapes).compile()
+        seconds = time.perf_counter() - started
+        held, passing = Footprint.of(compiled)
+        footprint = Footprint(held, max(passing, bytes_to_make - held))
+        return Program(lambda: self._runner(compiled, *make()), footprint, compiled, seconds)
+
+    def _jitted(self, shapes: Any) -> Any:
+        if hasattr(self.function, "lower"):
+            return self.function
+        if not self.carries:
+            return jax.jit(self.function)
+        carried = jax.tree.map(lambda leaf: leaf.sharding, shapes[0])
+        return jax.jit(self.function, out_shardings=(carried, None), donate_argnums=0)
+
+    def _lower(self, jitted: Any, shapes: Any) -> jax.stages.Lowered:
+        with contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh):
+            return jitted.lower(*shapes)
+
+    def _runner(self, compiled: jax.stages.Compiled, *arguments: Any) -> Run:
+        current = list(arguments)
+
+        def run() -> object:
+            for _ in range(self.calls):
+                result = compiled(*current)
+                if self.carries:
+                    current[0] = result[0]
+            return jax.block_until_ready(result)
+
+        return run
 
 
 @dataclasses.dataclass

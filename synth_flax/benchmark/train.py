@@ -8,21 +8,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from synth_flax.benchmark.case import Case
 from synth_flax.benchmark.devices import check_fit, platform
-from synth_flax.benchmark.masks import segment_ids
-from synth_flax.benchmark.sweep import Entry, Point
-from synth_flax.benchmark.variants import vary
+from synth_flax.benchmark.sweep import Entry, Point, segment_ids, vary
+from synth_flax.benchmark.timing import Case
+from synth_flax.config.run import Config
 from synth_flax.data.batching import Rows, collate
-from synth_flax.models.classifier import Classifier
-from synth_flax.models.decoder import Decoder
+from synth_flax.experiment import parts
 from synth_flax.models.flops import training_flops
+from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.models.parameters import count_parameters
-from synth_flax.parallel.mesh import by_rows
-from synth_flax.parallel.modes import MeshMode
-from synth_flax.training import experiment
-from synth_flax.training.config import Config
-from synth_flax.training.state import abstract_state, create_state, shardings
+from synth_flax.parallel.mesh import MeshMode, by_rows
+from synth_flax.training.step import abstract_state, create_state, shardings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +37,9 @@ class TrainBenchmark:
 
     def _ours(self, variant: str, point: Point) -> Entry:
         config, mesh = vary(self.config, variant, point), self.mesh
-        experiment.check_mesh(config, mesh)
+        parts.check_mesh(config, mesh)
         classes = 2 if config.architecture is Classifier else 0
-        step = experiment.build_step(config, self.vocab, classes)
+        step = parts.build_step(config, self.vocab, classes)
         abstract = abstract_state(step.network, step.optimizer, mesh)
 
         def arguments() -> Any:

@@ -16,7 +16,7 @@ from synth_flax.cli.command import (
 
 if TYPE_CHECKING:
     from synth_flax.benchmark.report import Report
-    from synth_flax.training.config import Config
+    from synth_flax.config.run import Config
 
 POSITIVE = click.IntRange(min=1)
 
@@ -155,7 +155,7 @@ def run(config: str, overrides: tuple[str, ...], repeats: int, **output: Any) ->
 
 
 def _read(config: str, overrides: tuple[str, ...], needs_origin: bool) -> "Config":
-    from synth_flax.training.configuring import read_config
+    from synth_flax.config.building import read_config
 
     return read_config(*config_and_overrides(config, overrides), needs_origin=needs_origin)
 
@@ -169,7 +169,7 @@ def _sweep(
     **options: Any,
 ) -> None:
     from synth_flax.benchmark.request import Request
-    from synth_flax.parallel.allocator import keep_freed_memory
+    from synth_flax.parallel.hardware import keep_freed_memory
 
     # As in training. It holds for the whole process, and so for the peers too.
     options["keeps_memory"] = keep_memory and keep_freed_memory()

@@ -52,7 +52,7 @@ def config_and_overrides(config: str, overrides: tuple[str, ...]) -> tuple[str, 
 
 def print_results(results: dict[str, Any], as_json: bool = False) -> None:
     from synth_flax.parallel.hosts import is_lead_host
-    from synth_flax.training.logs import to_json
+    from synth_flax.runs.logs import to_json
 
     if is_lead_host():
         rows = [(key, show(value)) for key, value in results.items()]

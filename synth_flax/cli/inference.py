@@ -55,9 +55,9 @@ def generate(
 ) -> None:
     """Continue, translate, summarise or label text with MODEL (a run, an export or hf:NAME)."""
     from synth_flax import load
+    from synth_flax.experiment.parts import task_sources
     from synth_flax.parallel.hosts import is_lead_host
-    from synth_flax.tasks.prompts import read_prompts
-    from synth_flax.training.experiment import task_sources
+    from synth_flax.tasks.reading import read_prompts
 
     if bool(prompts) == bool(input_file):
         raise click.UsageError("give either --prompt or --input")

@@ -1,6 +1,7 @@
-"""`convert` and `export`: the commands that make one model from another."""
+"""`convert`, `export`, `compare` and `inspect`: the commands that make and study models."""
 
 import json
+import re
 
 import click
 from tabulate import tabulate
@@ -26,7 +27,7 @@ def convert(
     """
     from synth_flax.conversion import converting
     from synth_flax.parallel.hosts import is_lead_host
-    from synth_flax.training.logs import finite
+    from synth_flax.runs.logs import finite
 
     layers, before, after = converting.convert(model, _folder(out), overrides, overwrite)
     if not is_lead_host():
@@ -48,7 +49,7 @@ def convert(
 @task_file_option
 def export(model: str, out: str, overrides: tuple[str, ...], overwrite: bool) -> None:
     """Write MODEL to the folder OUT as safetensors, with its config, tokenizer and a model card."""
-    from synth_flax import exporting
+    from synth_flax.experiment import exporting
 
     exporting.export(model, _folder(out), overrides, overwrite)
     click.echo(f"exported to {out}", err=True)
@@ -58,3 +59,80 @@ def _folder(out: str) -> str:
     if out.partition("=")[0].startswith(("model.", "data.", "train.", "convert.")) and "=" in out:
         raise click.UsageError(f"the folder OUT must come before {out}")
     return out
+
+
+@click.command(cls=Command)
+@click.argument("config")
+@overrides_argument
+@click.option(
+    "--over",
+    "axes",
+    multiple=True,
+    required=True,
+    metavar="KEY=A,B",
+    help="A key and its values; may be repeated. Brackets keep a list together: a,[a,b].",
+)
+@task_file_option
+def compare(config: str, overrides: tuple[str, ...], axes: tuple[str, ...]) -> None:
+    """Train CONFIG with every combination of values, and write tables and plots to workdir.
+
+    Run it again to resume. It goes on past a run that fails, and then exits with status 1.
+    """
+    from synth_flax.analysis import comparing
+    from synth_flax.analysis.results import FAILED, to_markdown
+    from synth_flax.parallel.hosts import is_lead_host
+
+    results = comparing.compare(config, axes, overrides)
+    if is_lead_host():
+        click.echo(to_markdown(results), nl=False)
+    if failed := sum(result.status == FAILED for result in results):
+        raise click.ClickException(f"{failed} of {len(results)} runs failed")
+
+
+@click.command(cls=Command)
+@click.argument("arguments", nargs=-1, required=True, metavar="MODEL... [KEY=VALUE]...")
+@click.option("--output", required=True, metavar="DIR", help="The folder for the pictures.")
+@click.option("--text", "--prompt", "sources", multiple=True, help="A text; may be repeated.")
+@click.option("--target", "targets", multiple=True, help="What the decoder reads, for each --text.")
+@click.option("--input", "file", metavar="FILE", help="Texts, one a line or a row.")
+@click.option(
+    "--examples",
+    type=click.IntRange(1),
+    default=32,
+    show_default=True,
+    help="How many to read from FILE or from the evaluation data.",
+)
+@task_file_option
+def inspect(
+    arguments: tuple[str, ...],
+    output: str,
+    sources: tuple[str, ...],
+    targets: tuple[str, ...],
+    file: str | None,
+    examples: int,
+) -> None:
+    """Draw each MODEL's attention on the first text, and histograms of its weights on all texts.
+
+    Without text, a model reads its evaluation data.
+    """
+    from synth_flax.analysis import inspecting
+    from synth_flax.analysis.plots import EDGES
+    from synth_flax.parallel.hosts import is_lead_host
+    from synth_flax.pretrained.locate import may_exist
+
+    # The runs of a comparison have = in their names too.
+    overrides = [each for each in arguments if re.match(r"[\w.]+=", each) and not may_exist(each)]
+    models = [each for each in arguments if each not in overrides]
+    if not models:
+        raise click.UsageError(f"give a MODEL; there is none at {arguments[0]}")
+    if (sources and file) or (targets and not sources):
+        raise click.UsageError("give either --text, with any --target, or --input")
+    texts = inspecting.Texts(sources, targets, file, examples)
+    rows = [
+        (name, layer, histogram.deviation, histogram.shares[0])
+        for name, found in inspecting.inspect(models, overrides, texts, output).items()
+        for layer, histogram in found.histograms.items()
+    ]
+    if is_lead_host():
+        headings = ["model", "layer", "standard deviation", f"share below {EDGES[1]}"]
+        click.echo(tabulate(rows, headings, "plain", floatfmt=".4f", disable_numparse=[0]))

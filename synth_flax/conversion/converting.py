@@ -1,36 +1,75 @@
 """`convert`: saves the student as step 0 of a run, which the ordinary trainer then resumes."""
 
 import dataclasses
+import functools
 import logging
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from synth_flax import files
-from synth_flax.checkpoints.saved import newest_whole
-from synth_flax.checkpoints.store import checksum
-from synth_flax.conversion.destination import Destination
-from synth_flax.conversion.report import Measured, compare_models
-from synth_flax.conversion.request import Request
+from synth_flax.benchmark.timing import Case, time_interleaved
+from synth_flax.config.run import Config
+from synth_flax.conversion.request import Destination, Request
 from synth_flax.conversion.surgery import Surgery
+from synth_flax.data.batching import collate
+from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
+from synth_flax.experiment import parts
+from synth_flax.experiment.parts import check_table_memory
+from synth_flax.experiment.restoring import Origin, restore_variables, saved_vocabulary
+from synth_flax.experiment.trainer import Trainer
 from synth_flax.inference.evaluation import evaluate
 from synth_flax.inference.predictor import Predictor
-from synth_flax.models.layer_address import LayerAddress
-from synth_flax.models.network import Network, Variables
+from synth_flax.models.networks import Batch, Network, Variables
+from synth_flax.models.parameters import LayerAddress, count_parameters
+from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.hosts import start_runtime
 from synth_flax.parallel.mesh import build_mesh
 from synth_flax.pretrained.locate import open_model
+from synth_flax.runs.checkpoints import checksum
+from synth_flax.runs.saved import newest_whole
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
-from synth_flax.training import experiment
-from synth_flax.training.config import Config
-from synth_flax.training.limits import check_table_memory
-from synth_flax.training.origin import Origin
-from synth_flax.training.restoring import restore_variables, saved_vocabulary
-from synth_flax.training.trainer import Trainer
 
+TIMED_TOKENS = 1024
+TIMED_RUNS = 3
 log = logging.getLogger(__name__)
+
+
+class Measured(NamedTuple):
+    network: Network
+    variables: Variables
+    quality: Metrics
+
+
+def compare_models(models: Mapping[str, Measured], limits: Shape) -> dict[str, Metrics]:
+    """The speed is that of a forward pass over rows of the greatest length."""
+    rows = max(TIMED_TOKENS // max(limits), 1)
+    pair = Pair(np.ones(limits.source, int), np.ones(limits.target + 1, int))
+    batch = collate([[pair]] * rows, limits)
+    cases = {
+        name: Case(functools.partial(_predict, model.network), (model.variables, batch))
+        for name, model in models.items()
+    }
+    timings = time_interleaved(cases, TIMED_RUNS)
+    return {
+        name: {
+            **model.quality,
+            "parameters": count_parameters(model.variables["params"]),
+            "cache_bytes": cache_bytes(model.network),
+            "tokens_per_second": round(rows * sum(limits) / timings[name].median),
+        }
+        for name, model in models.items()
+    }
+
+
+def _predict(network: Network, variables: Variables, batch: Batch) -> jax.Array:
+    logits: Any = network.apply(variables, batch)
+    return logits.argmax(-1)
 
 
 class Converted(NamedTuple):
@@ -55,7 +94,7 @@ class Conversion:
         start_runtime(config.parallel)
         self.mesh, self.vocabulary = build_mesh(config.parallel), saved_vocabulary(saved)
         if config.train.steps:
-            experiment.check_mesh(config, self.mesh)
+            parts.check_mesh(config, self.mesh)
         self.teacher = Origin.for_teacher(model, config, self.vocabulary)
         self.candidates = self.request.candidates(self.teacher.transfer.after)
         widest = self.request.with_layers(self.candidates)
@@ -82,7 +121,7 @@ class Conversion:
     def _evaluation_sets(self) -> list[EvaluationSet]:
         config = self.request.config
         try:
-            return experiment.evaluation_sets(config, self.vocabulary)
+            return parts.evaluation_sets(config, self.vocabulary)
         except UserError as error:
             if config.train.steps or self.request.names_data:
                 raise

@@ -11,17 +11,43 @@ import numpy as np
 import optax
 from flax.traverse_util import flatten_dict
 
-from synth_flax.conversion.mean_attention import log_mean_attention
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
 from synth_flax.models.parameters import Path
 from synth_flax.synthesizers.base import TABLE
 from synth_flax.synthesizers.factorized_dense import factor_sizes
 from synth_flax.synthesizers.random import CONSTANTS
 from synth_flax.transfer.lengths import resize
-from synth_flax.transfer.mixtures import Flat, Recipe, scale_parts
+from synth_flax.transfer.weights import Flat, Recipe, scale_parts
 
+# An entry that fewer examples reach is made up to this many from others at its distance.
+ENOUGH_EXAMPLES = 4
+LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
 WHOLE_TABLES = {"random": "params", "fixed_random": CONSTANTS}
+_ADAM = optax.scale_by_adam(b2=0.99)
+
+
+def log_mean_attention(sums_HxLxL: np.ndarray, counts_LxL: np.ndarray) -> np.ndarray:
+    """From each pair's summed weight, and the number of examples in which both were real."""
+    missing = np.maximum(ENOUGH_EXAMPLES - counts_LxL, 0)
+    means = (sums_HxLxL + missing * _by_distance(sums_HxLxL, counts_LxL)) / (counts_LxL + missing)
+    return np.log(np.maximum(means, LEAST_WEIGHT))
+
+
+def _by_distance(sums_HxLxL: np.ndarray, counts_LxL: np.ndarray) -> np.ndarray:
+    """Each entry as the mean of its diagonal. The first key, where heads park, is kept apart.
+
+    A causal table's hidden pairs, which no example reaches, mirror the visible ones.
+    """
+    queries, keys = np.indices(counts_LxL.shape)
+    is_causal = not np.triu(counts_LxL, 1).any()
+    distances = np.abs(keys - queries) if is_causal else keys - queries + len(counts_LxL)
+    groups = np.where(keys == 0, 0, distances + 1)
+
+    def totals(array: np.ndarray) -> np.ndarray:
+        return np.bincount(groups.ravel(), array.ravel())[groups]
+
+    return np.stack([totals(head) for head in sums_HxLxL]) / np.maximum(totals(counts_LxL), 1)
 
 
 class Weights(NamedTuple):
@@ -99,9 +125,6 @@ class LayerFit:
             for path, array in own.items()
             if path in shapes
         }
-
-
-_ADAM = optax.scale_by_adam(b2=0.99)
 
 
 @functools.partial(jax.jit, static_argnums=0)

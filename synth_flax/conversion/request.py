@@ -1,20 +1,36 @@
-"""What `convert` was asked for: the student's config, and which layers are to change."""
+"""What `convert` was asked for, and whether its folder already holds that very conversion."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from synth_flax.checkpoints.saved import SavedModel
+import jax
+from etils import epath
+
+from synth_flax import files
+from synth_flax.config.building import SIDE_KEYS, inherit_from, reusable_keys
+from synth_flax.config.records import (
+    changes_since,
+    flat_record,
+    model_record,
+    saved_config,
+    select,
+    without,
+)
+from synth_flax.config.run import Config
+from synth_flax.config.schema import from_mapping
+from synth_flax.config.yaml_files import CONFIGS, file_layers, nest, override_layer
 from synth_flax.errors import UserError, require_known
+from synth_flax.experiment import parts
 from synth_flax.layers.config import ModelConfig
-from synth_flax.models.layer_address import LayerAddress, layer_addresses
-from synth_flax.models.network import Network
-from synth_flax.settings.layers import CONFIGS, file_layers, nest, override_layer
-from synth_flax.settings.ranges import Count
-from synth_flax.settings.schema import from_mapping
-from synth_flax.training.config import Config
-from synth_flax.training.config_records import saved_config, select, without
-from synth_flax.training.configuring import SIDE_KEYS, inherit_from, reusable_keys
+from synth_flax.models.networks import Network, Variables
+from synth_flax.models.parameters import LayerAddress, layer_addresses
+from synth_flax.ranges import Count
+from synth_flax.runs.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
+from synth_flax.runs.folder import require_replaceable
+from synth_flax.runs.saved import Damaged, SavedModel
+from synth_flax.tasks.datasets import Vocabulary
 
 # How the teacher was trained says little about how to recover from a conversion.
 _TEACHERS_OWN = (
@@ -101,3 +117,88 @@ class Request:
             if variants != wanted.variants(side):
                 lists[f"{side}_attention"] = variants
         return dataclasses.replace(self.config, model=dataclasses.replace(wanted, **lists))
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    path: epath.Path
+    request: Request
+    vocabulary: Vocabulary
+    teacher_checksum: int
+    overwrite: bool
+
+    def layers_begun(self) -> list[LayerAddress] | None:
+        """The layers of the conversion to go on with, or None if a new one may be saved."""
+        begun = self._latest()
+        if begun is not None:
+            made = begun.lineage.get("conversion", {})
+            layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
+            changes = self._changes(begun, made, layers)
+            # A command that was interrupted resumes, even if it says to overwrite.
+            if not changes and (not self.overwrite or self._was_interrupted(begun, layers)):
+                return layers
+            if not self.overwrite:
+                raise UserError(
+                    f"{self.path} holds another run: {'; '.join(changes)}. "
+                    "Choose another folder, or give --overwrite"
+                )
+        require_replaceable(self.path, self.overwrite)
+        return None
+
+    def save_start(
+        self,
+        layers: Sequence[LayerAddress],
+        variables: Variables,
+        lineage: dict[str, Any],
+        read_text: bool,
+    ) -> None:
+        config = self.request.with_layers(layers).without_adapters()
+        made = {"layers": layers, **self._ingredients(read_text)}
+        record = model_record(config, self.vocabulary, lineage | {"conversion": made})
+
+        def save(folder: epath.Path) -> None:
+            with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
+                writer.save(0, record, variables=variables)
+
+        if files.is_remote(self.path) or jax.process_count() > 1:
+            save(self.path)  # Orbax itself makes the checkpoint appear whole.
+            return
+        with files.whole_folder(self.path) as folder:
+            save(folder)
+            require_replaceable(self.path, self.overwrite)  # Fitting takes a while.
+
+    def _latest(self) -> Checkpoint | None:
+        try:
+            return latest_checkpoint(self.path)
+        except Damaged:
+            if self.overwrite:
+                return None
+            raise
+
+    def _changes(
+        self, begun: Checkpoint, made: dict[str, Any], layers: list[LayerAddress]
+    ) -> list[str]:
+        if not made:
+            return ["it is not a conversion"]
+        changes = changes_since(begun, self.request.with_layers(layers))
+        now = self._ingredients(read_text="training data" in made)
+        return changes + [f"the {name} changed" for name in now if now[name] != made.get(name)]
+
+    def _ingredients(self, read_text: bool) -> dict[str, Any]:
+        """What the first weights were made from, besides the config."""
+        options = dataclasses.asdict(self.request.options)
+        ingredients = {
+            "teacher's weights": self.teacher_checksum,
+            "convert keys": options | {"layers": list(options["layers"])},
+        }
+        if read_text:
+            sets = parts.training_sets(self.request.config, self.vocabulary)
+            ingredients["training data"] = parts.data_record(sets)
+        return ingredients
+
+    def _was_interrupted(self, begun: Checkpoint, layers: list[LayerAddress]) -> bool:
+        before, now = (
+            without(flat_record(config.without_adapters()), ["parallel.*"])
+            for config in (saved_config(begun), self.request.with_layers(layers))
+        )
+        return before == now and begun.step < self.request.config.train.steps

@@ -1,36 +1,61 @@
 """Makes a student's first variables from its teacher's, and finds the cheapest layers to change."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from synth_flax.conversion import calibration
 from synth_flax.conversion.fitting import LayerFit, Weights
 from synth_flax.conversion.request import Request
-from synth_flax.data.encoding import Pair
-from synth_flax.data.examples import PairList
+from synth_flax.data.batching import Rows, collate
+from synth_flax.data.encoding import Pair, Shape
+from synth_flax.data.examples import Examples, PairList
+from synth_flax.experiment import parts
+from synth_flax.experiment.restoring import transferred
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps, layer_inputs
 from synth_flax.inference.predictor import Predictor
 from synth_flax.layers.layer_groups import unstack_layers
-from synth_flax.models.layer_address import LayerAddress
-from synth_flax.models.network import Batch, Network, Variables
-from synth_flax.models.parameters import Path
+from synth_flax.models.networks import Batch, Network, Variables
+from synth_flax.models.parameters import LayerAddress, Path
 from synth_flax.parallel.hosts import with_progress
 from synth_flax.parallel.mesh import replicated
 from synth_flax.tasks.datasets import Vocabulary
-from synth_flax.training import experiment
-from synth_flax.training.restoring import transferred
 from synth_flax.transfer.weights import Transfer
 
+LEAST_EXAMPLES = 4
+BATCH_TOKENS = 512
 # The share of `convert.tokens` that is drawn anew, to measure each layer's cost on.
 MEASURED_SHARE = 0.25
-
 log = logging.getLogger(__name__)
+
+
+def draw_examples(tasks: Sequence[Examples], seed: int) -> Iterator[Pair]:
+    """Without end, and from each task in turn."""
+    rng = np.random.default_rng(seed)
+    for examples in itertools.cycle(tasks):
+        yield from examples.read(rng.integers(len(examples), size=1))
+
+
+def take_tokens(examples: Iterator[Pair], tokens: int) -> list[Pair]:
+    pairs: list[Pair] = []
+    while tokens > 0 or len(pairs) < LEAST_EXAMPLES:
+        pairs.append(next(examples))
+        tokens -= sum(pairs[-1].shape)
+    return pairs
+
+
+def batches_of(pairs: Sequence[Pair]) -> list[Rows]:
+    """In one shape, to compile once, and small, since their attention is spelled out."""
+    shape = Shape(*np.max([pair.shape for pair in pairs], axis=0).tolist())
+    size = min(max(BATCH_TOKENS // max(shape), 1), len(pairs))
+    rows = [[pair] for pair in pairs] + [[]] * (-len(pairs) % size)
+    return [collate(rows[start : start + size], shape) for start in range(0, len(rows), size)]
 
 
 class Surgery:
@@ -83,10 +108,10 @@ class Surgery:
         """To fit on, and to measure on."""
         config, tokens = self._request.config, self._request.options.tokens
         self.read_text = True
-        sets = experiment.training_sets(config, self._vocabulary)
-        examples = calibration.draw_examples([data.examples for data in sets], config.seed)
-        fitted = calibration.take_tokens(examples, tokens)
-        return fitted, calibration.take_tokens(examples, round(MEASURED_SHARE * tokens))
+        sets = parts.training_sets(config, self._vocabulary)
+        examples = draw_examples([data.examples for data in sets], config.seed)
+        fitted = take_tokens(examples, tokens)
+        return fitted, take_tokens(examples, round(MEASURED_SHARE * tokens))
 
     @functools.cached_property
     def _fitted(self) -> dict[LayerAddress, dict[Path, Any]]:
@@ -105,7 +130,7 @@ class Surgery:
 
         # Every host works on the whole sample, and so finds the same weights.
         read = jax.jit(inputs_of, out_shardings=replicated(self._mesh))
-        batches = with_progress(calibration.batches_of(self._samples[0]), "reading attention")
+        batches = with_progress(batches_of(self._samples[0]), "reading attention")
         inputs = [jax.device_get(read(self._variables, batch)) for batch in batches]
         drawn = transferred(transfer, self._variables, self._mesh, self._request.config.seed)
         for layer in with_progress(layers, "fitting layers"):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from synth_flax.settings.ranges import Count, Positive
+from synth_flax.ranges import Count, Positive
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Shard:
 
 
 class Corpus:
-    """An index past the end wraps around: `epoch * len(corpus) + i` is example i."""
+    """An index past the end wraps shared: `epoch * len(corpus) + i` is example i."""
 
     def __init__(self, shards: Sequence[tuple[epath.Path, Shard]], bad_rows: Skipped) -> None:
         self._shards = shards

@@ -1,12 +1,16 @@
-"""What every source yields, and what a task tells a source about its files."""
+"""What every source yields, how a task's fields are found in it, and how a tenth is held out."""
 
 import dataclasses
+import functools
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from synth_flax.errors import UserError
 
 Item = TypeVar("Item")
+_MOST_LISTED_CHARACTERS = 300
+TRAINING_SHARE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,3 +87,60 @@ class Part:
     identity: str
     read: Callable[[], Iterator[Row]]
     running_text: bool = False
+
+
+def find_columns(names: Sequence[str], layout: Layout) -> dict[str, list[int]]:
+    """The positions that each field could have. Its own name wins over its aliases."""
+    folded = [fold(name) for name in names]
+    found = {}
+    for field in layout.required + layout.optional:
+        for wanted in map(fold, (field, *layout.aliases.get(field, ()))):
+            if wanted in folded:
+                found[field] = [index for index, name in enumerate(folded) if name == wanted]
+                break
+    return found
+
+
+def match_columns(
+    names: Sequence[str], layout: Layout, where: str, advice: str = ""
+) -> dict[str, int]:
+    """The position of each field. Refuses a missing required one, and an ambiguous one."""
+    found = find_columns(names, layout)
+    for field in layout.required:
+        if field not in found:
+            present = listed(map(repr, names))
+            raise UserError(f"{where}: no column {field!r}; the columns are {present}{advice}")
+    for positions in found.values():
+        if len(positions) > 1:
+            raise UserError(f"{where}: {len(positions)} columns are named {names[positions[0]]!r}")
+    return {field: positions[0] for field, positions in found.items()}
+
+
+def fold(name: str) -> str:
+    """The same for names that differ only in case, spaces, or how an accent is encoded."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message, so not too many."""
+    text = ", ".join(names) or "none"
+    return text if len(text) <= _MOST_LISTED_CHARACTERS else text[:_MOST_LISTED_CHARACTERS] + "…"
+
+
+def shares(parts: Sequence[Part], held_out: bool) -> list[Part]:
+    """One record of every ten, or the other nine. Its place varies, as labels may alternate.
+
+    A bad row keeps its place, so that mending it moves no other row across the divide.
+    """
+
+    def read(part: Part, first: int) -> Iterator[Row]:
+        # Counting from the part's own number also splits files of one record each.
+        for number, row in enumerate(part.read(), first):
+            decade, place = divmod(number, 10)
+            if (place == (7 * decade + 1) % 10) == held_out:
+                yield row
+
+    return [
+        Part(f"{part.identity} {first} held_out={held_out}", functools.partial(read, part, first))
+        for first, part in enumerate(parts)
+    ]

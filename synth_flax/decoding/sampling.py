@@ -3,13 +3,14 @@
 Shapes: B rows, P prompt width, T new tokens, C cache capacity, V vocabulary.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from synth_flax.decoding.config import DecodeConfig
+from synth_flax.ranges import Count, NonNegative, Seed, Share
 
 # Any pytree whose leaves all have the batch as their first axis.
 Cache = Any
@@ -17,6 +18,18 @@ Cache = Any
 Prefill = Callable[[jax.Array, jax.Array], tuple[jax.Array, Cache]]
 # (tokens_B, cache) -> (logits_BxV, cache). A row whose cache was already full gets NaN logits.
 Step = Callable[[jax.Array, Cache], tuple[jax.Array, Cache]]
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeConfig:
+    max_new_tokens: Count | None = None
+    temperature: NonNegative = 0.0
+    top_k: Count | None = None
+    top_p: Share = 1.0
+    seed: Seed = 0
+    beam_size: Count = 1
+    length_penalty: NonNegative = 0.6
+    long_prompt: Literal["refuse", "window"] = "refuse"
 
 
 class _Progress(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 
 from synth_flax.data.encoding import Pair
 from synth_flax.data.examples import Examples, PairList, slices
-from synth_flax.decoding.config import DecodeConfig
+from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.inference.predictor import Predictor
-from synth_flax.models.network import Variables
+from synth_flax.models.networks import Variables
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.registry import benchmark_averages
 from synth_flax.tasks.task import Example, Metrics, Task

@@ -5,11 +5,10 @@ from typing import Literal
 
 from synth_flax.attention.attend import Kernel
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.position_bias import PositionBiasKind
-from synth_flax.settings.ranges import Count, Positive, Rate
+from synth_flax.layers.positions import PositionBiasKind
+from synth_flax.ranges import Count, Positive, Rate
 from synth_flax.synthesizers.base import LayerSpec
-from synth_flax.synthesizers.mixture import Mixing
-from synth_flax.synthesizers.registry import parse_variant
+from synth_flax.synthesizers.registry import Mixing, parse_variant
 
 Side = Literal["encoder", "decoder"]
 

@@ -12,11 +12,10 @@ from synth_flax.attention.cache import Cache, attend_to_cache
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.position_bias import PositionBias, PositionBiasKind
+from synth_flax.layers.positions import PositionBias, PositionBiasKind
 from synth_flax.synthesizers.base import HeadProjection, LayerSpec
 from synth_flax.synthesizers.linear import dot_general
-from synth_flax.synthesizers.mixture import Mixing, Mixture
-from synth_flax.synthesizers.registry import parse_variant
+from synth_flax.synthesizers.registry import Mixing, Mixture, parse_variant
 
 
 class SynthesizerAttention(nn.Module):

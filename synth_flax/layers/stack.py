@@ -1,19 +1,64 @@
-"""An encoder or a decoder: positions, blocks and a last norm."""
+"""From tokens to logits: the embedding, and a stack of blocks that is an encoder or a decoder."""
+
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
-from synth_flax.layers.block import Block, BlockState, Surroundings, dropout, norm
+from synth_flax.layers.block import Block, BlockState, Memory, SharedInputs, dropout, norm
 from synth_flax.layers.config import ModelConfig, Side
-from synth_flax.layers.cross_attention import Memory
 from synth_flax.layers.layer_groups import group_layers, group_name
-from synth_flax.layers.position_bias import PositionBias
+from synth_flax.layers.positions import PositionBias
 from synth_flax.mesh_axes import shard_activations
+from synth_flax.synthesizers.linear import linear
 from synth_flax.synthesizers.random import CONSTANTS
 
 States = tuple[BlockState, ...]
+
+
+class Readout(NamedTuple):
+    """The two factors of the logits, which a loss can multiply a part at a time."""
+
+    x_BxLxW: jax.Array
+    matrix_VxW: jax.Array
+
+    def logits(self) -> jax.Array:
+        matrix = self.matrix_VxW.astype(self.x_BxLxW.dtype)
+        logits = linear(self.x_BxLxW, matrix.T, dtype=jnp.float32)
+        return shard_activations(logits, split_width=True)
+
+
+class Embedding(nn.Module):
+    """A tied matrix cannot suit both ends, so `embedding_scale` says which is rescaled.
+
+    `input` multiplies by √width (the Transformer), `output` divides by it (T5), `none` is GPT-2.
+    """
+
+    config: ModelConfig
+    vocab_size: int
+
+    def setup(self) -> None:
+        config, shape = self.config, (self.vocab_size, self.config.width)
+        stddev = {"none": 0.02, "input": config.width**-0.5, "output": 1.0}[config.embedding_scale]
+        self.tokens = self.param("tokens", nn.initializers.normal(stddev), shape)
+
+    def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
+        scale = self.config.width**0.5 if self.config.embedding_scale == "input" else 1
+        return shard_activations(self.tokens[tokens_BxL] * scale)
+
+    def logits(self, x_BxLxW: jax.Array) -> jax.Array:
+        return self.readout(x_BxLxW).logits()
+
+    @nn.compact
+    def readout(self, x_BxLxW: jax.Array) -> Readout:
+        config, matrix = self.config, self.tokens
+        if not config.tie_embeddings:
+            matrix = self.param("outputs", nn.initializers.normal(config.width**-0.5), matrix.shape)
+        elif config.embedding_scale == "output":
+            x_BxLxW *= config.width**-0.5
+        return Readout(x_BxLxW, matrix)
 
 
 class Stack(nn.Module):
@@ -36,7 +81,7 @@ class Stack(nn.Module):
         bias = PositionBias(
             config.position_bias, config.num_heads, max_length, causal, name="position_bias"
         )
-        around = Surroundings(context if isinstance(context, Mask) else None, bias(), memory)
+        shared = SharedInputs(context if isinstance(context, Mask) else None, bias(), memory)
 
         variants, states = config.variants(self.side), []
         for layers in group_layers(variants, config.scan):
@@ -47,14 +92,14 @@ class Stack(nn.Module):
             )
             if scanned:
                 x, _ = nn.scan(
-                    lambda block, x, _: (block(x, around)[0], None),
+                    lambda block, x, _: (block(x, shared)[0], None),
                     variable_axes={"params": 0, CONSTANTS: 0},
                     split_rngs={"params": True, "dropout": True},
                     length=len(layers),
                 )(block, x, None)
             else:
                 state = None if isinstance(context, Mask) else context[layers[0]]
-                x, state = block(x, around, state)
+                x, state = block(x, shared, state)
                 states.append(state)
         return norm(config, "norm")(x), tuple(states)
 

@@ -6,9 +6,9 @@ recomputation and the layout of a kernel do not count. Six times the parameters 
 Random table is large, yet takes part in no product as a weight.
 """
 
+from synth_flax.layers.block import CONVOLUTION_WIDTH
 from synth_flax.layers.config import ModelConfig
-from synth_flax.layers.feed_forward import CONVOLUTION_WIDTH
-from synth_flax.models.network import Network
+from synth_flax.models.networks import Network
 from synth_flax.synthesizers.base import LayerSpec
 from synth_flax.synthesizers.registry import VARIANTS, parse_variant
 

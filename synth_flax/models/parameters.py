@@ -1,14 +1,20 @@
-"""What a parameter's path says about how to shard it and how to train it."""
+"""Parameters by their paths: how each is sharded and trained, and how to select some of them."""
 
-from collections.abc import Callable
-from typing import Any
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from flax.traverse_util import flatten_dict
 
-from synth_flax.layers.layer_groups import is_stacked
+from synth_flax.errors import UserError
+from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.layer_groups import is_stacked, unstacked_paths
+from synth_flax.models.networks import Network
 from synth_flax.synthesizers.base import TABLE
 
 Path = tuple[str, ...]
+Leaf = TypeVar("Leaf")
 
 
 def map_parameters(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -47,3 +53,53 @@ def tensor_axis(path: Path) -> int | None:
     else:
         axis = None
     return None if axis is None else axis + is_stacked(path)
+
+
+def matches(path: Path, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase("/".join(path), pattern) for pattern in patterns)
+
+
+def require_whole_stacks(key: str, patterns: Sequence[str], params: Any) -> None:
+    """Scanning renames layers, which must not hide them from a pattern."""
+    for path in flatten_dict(params):
+        if not matches(path, patterns):
+            for hidden in unstacked_paths(path):
+                if matches(hidden, patterns):
+                    raise UserError(
+                        f"{key} matches {'/'.join(hidden)}, which model.scan stacks into "
+                        f"{'/'.join(path)}; match that, or set model.scan=false"
+                    )
+
+
+class LayerAddress(NamedTuple):
+    side: Side
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.side}:{self.number}"
+
+    def variant(self, config: ModelConfig) -> str:
+        return config.variants(self.side)[self.number]
+
+    def logits_path(self, collection: str) -> Path:
+        return (collection, self.side, f"layer_{self.number}", "attention", "logits")
+
+    def select(self, flat: Mapping[Path, Leaf]) -> dict[Path, Leaf]:
+        """From a network's flat, unstacked variables, those of this layer's `Mixture`."""
+        return {
+            (path[0], *path[5:]): leaf
+            for path, leaf in flat.items()
+            if path[:5] == self.logits_path(path[0])
+        }
+
+    def place(self, own: Mapping[Path, Leaf]) -> dict[Path, Leaf]:
+        """The inverse of `select`."""
+        return {(*self.logits_path(path[0]), *path[1:]): leaf for path, leaf in own.items()}
+
+
+def layer_addresses(network: Network) -> list[LayerAddress]:
+    return [
+        LayerAddress(side, number)
+        for side in network.sides
+        for number in range(len(network.config.variants(side)))
+    ]

@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from synth_flax.models.network import Network, Variables
+from synth_flax.models.networks import Network, Variables
 
 
 def unscanned(network: Network) -> Network:

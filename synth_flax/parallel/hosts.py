@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from synth_flax import files
 from synth_flax.errors import UserError
-from synth_flax.parallel.allocator import keep_freed_memory
-from synth_flax.parallel.config import ParallelConfig
+from synth_flax.parallel.hardware import keep_freed_memory
+from synth_flax.parallel.mesh import ParallelConfig
 
 Item = TypeVar("Item")
 

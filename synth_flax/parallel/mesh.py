@@ -1,8 +1,14 @@
-"""The data × FSDP × tensor mesh, and how arrays lie on it."""
+"""The data × FSDP × tensor mesh, how arrays lie on it, and how a step runs on it.
 
+A step is `step(state, batch, axis_name) -> (state, metrics)`. Under `pmap` it sees one device's
+rows, and must add up over `axis_name`; under `jit` it sees all of them, and `axis_name` is None.
+"""
+
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,7 +17,35 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from synth_flax.errors import UserError
 from synth_flax.mesh_axes import BATCH, DATA, FSDP, TENSOR
-from synth_flax.parallel.config import ParallelConfig
+from synth_flax.ranges import Count, Natural
+
+Step = Callable[..., tuple[Any, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelConfig:
+    mode: Literal["mesh", "pmap"] = "mesh"
+    fsdp: Count | Literal["all"] = 1
+    tensor: Count = 1
+
+    detect_cluster: bool = False
+    coordinator: str | None = None
+    num_processes: Count | None = None
+    process_id: Natural | None = None
+
+    compilation_cache: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode == "pmap" and (self.fsdp not in (1, "all") or self.tensor != 1):
+            raise UserError("parallel.mode=pmap copies the model: it takes no fsdp or tensor axis")
+        if (self.process_id or 0) >= (self.num_processes or math.inf):
+            raise UserError("parallel.process_id counts from 0, and must be below .num_processes")
+        given = [x is not None for x in (self.coordinator, self.num_processes, self.process_id)]
+        if any(given) and not all(given) and not self.detect_cluster:
+            raise UserError(
+                "set parallel.coordinator, .num_processes and .process_id together, "
+                "or parallel.detect_cluster=true"
+            )
 
 
 def build_mesh(config: ParallelConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -75,3 +109,57 @@ def global_batch(
         name: jax.make_array_from_process_local_data(by_rows(mesh), x, (batch_size, *x.shape[1:]))
         for name, x in rows.items()
     }
+
+
+class MeshMode:
+    def __init__(self, step: Step, mesh: Mesh, state_shardings: Any) -> None:
+        self.mesh = mesh
+        self.jitted = jax.jit(
+            step,
+            in_shardings=(state_shardings, by_rows(mesh)),
+            out_shardings=(state_shardings, replicated(mesh)),
+            donate_argnums=0,
+        )
+
+    def put_batch(self, rows: Mapping[str, np.ndarray], batch_size: int) -> Any:
+        return global_batch(self.mesh, rows, batch_size)
+
+    def step(self, state: Any, batch: Any) -> tuple[Any, Any]:
+        with jax.set_mesh(self.mesh):
+            return self.jitted(state, batch)
+
+
+class PmapMode:
+    """Between steps the state is global, as on a mesh, so saving and scoring are the same."""
+
+    def __init__(self, step: Step, mesh: Mesh, state_shardings: Any) -> None:
+        self.mesh = mesh
+        self.local_devices = mesh.local_mesh.size
+        self.pmapped = jax.pmap(
+            functools.partial(step, axis_name="devices"),
+            "devices",
+            in_axes=(None, 0),
+            out_axes=None,
+            donate_argnums=0,
+        )
+
+    def put_batch(self, rows: Mapping[str, np.ndarray], batch_size: int) -> Any:
+        return {name: x.reshape(self.local_devices, -1, *x.shape[1:]) for name, x in rows.items()}
+
+    def step(self, state: Any, batch: Any) -> tuple[Any, Any]:
+        state, metrics = self.pmapped(_view(state, self.mesh.local_mesh), batch)
+        return _view(state, self.mesh), metrics
+
+
+def _view(tree: Any, mesh: Mesh) -> Any:
+    """The same replicated buffers, as arrays on this host's devices or on everyone's."""
+    sharding = replicated(mesh)
+
+    def view(x: jax.Array) -> jax.Array:
+        buffers = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, buffers)
+
+    return jax.tree.map(view, tree)
+
+
+MODES: dict[str, type[MeshMode] | type[PmapMode]] = {"mesh": MeshMode, "pmap": PmapMode}

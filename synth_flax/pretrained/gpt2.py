@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 from etils import epath
 
-from synth_flax.checkpoints.export import read_json
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from synth_flax.pretrained.family import (
@@ -17,6 +16,7 @@ from synth_flax.pretrained.family import (
     join_heads,
     split_heads,
 )
+from synth_flax.runs.exports import read_json
 
 
 class Gpt2(Family):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from synth_flax.checkpoints.export import CONFIG, WEIGHTS, read_json, read_tensors
-from synth_flax.checkpoints.saved import NamedArrays
 from synth_flax.errors import UserError
 from synth_flax.pretrained.family import Family
 from synth_flax.pretrained.gpt2 import Gpt2
 from synth_flax.pretrained.hub import PREFIX
 from synth_flax.pretrained.t5 import T5
+from synth_flax.runs.exports import CONFIG, WEIGHTS, read_json, read_tensors
+from synth_flax.runs.saved import NamedArrays
 
 FAMILIES: dict[str, type[Family]] = {"t5": T5, "gpt2": Gpt2}
 

@@ -6,11 +6,11 @@ import os
 from etils import epath
 
 from synth_flax import files
-from synth_flax.checkpoints import export
-from synth_flax.checkpoints.saved import SavedModel
-from synth_flax.checkpoints.store import checkpoint_at, latest_checkpoint
 from synth_flax.errors import UserError
 from synth_flax.pretrained import hub, importing
+from synth_flax.runs import exports
+from synth_flax.runs.checkpoints import checkpoint_at, latest_checkpoint
+from synth_flax.runs.saved import SavedModel
 
 
 def open_model(model: epath.PathLike) -> SavedModel:
@@ -23,10 +23,10 @@ def open_model(model: epath.PathLike) -> SavedModel:
         return checkpoint
     if folder.parent.name == "checkpoints" and folder.name.isdecimal() and folder.exists():
         return checkpoint_at(folder)
-    if not (folder / export.CONFIG).exists():
+    if not (folder / exports.CONFIG).exists():
         advice = f"; for a model on the Hub, write hf:{name}" if name in hub.TESTED else ""
         raise UserError(
-            f"{name} is not a run or a model: it has no checkpoint and no {export.CONFIG}{advice}"
+            f"{name} is not a run or a model: it has no checkpoint and no {exports.CONFIG}{advice}"
         )
     return _open_folder(name, folder)
 
@@ -36,17 +36,17 @@ def may_exist(model: str) -> bool:
 
 
 def _open_folder(name: str, folder: epath.Path) -> SavedModel:
-    config = export.read_json(folder / export.CONFIG)
-    if config.get("model_type") == export.MODEL_TYPE:
-        return export.read_export(folder)
+    config = exports.read_json(folder / exports.CONFIG)
+    if config.get("model_type") == exports.MODEL_TYPE:
+        return exports.read_export(folder)
     return importing.import_model(name, folder, config)
 
 
 @functools.cache  # A command opens its model several times, and must get the same revision.
 def _downloaded(name: str) -> epath.Path:
     # The config comes first, to refuse another architecture before fetching its weights.
-    config = export.read_json(hub.download(name, [export.CONFIG]) / export.CONFIG)
-    if config.get("model_type") == export.MODEL_TYPE:
-        return hub.download(name, list(export.EXPORT_FILES))
+    config = exports.read_json(hub.download(name, [exports.CONFIG]) / exports.CONFIG)
+    if config.get("model_type") == exports.MODEL_TYPE:
+        return hub.download(name, list(exports.EXPORT_FILES))
     importing.family_of(name, config)
     return hub.download(name, importing.FILES)

@@ -7,7 +7,7 @@ from etils import epath
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from synth_flax.data.tokenizers.sentence_piece import SentencePieceTokenizer
-from synth_flax.layers.position_bias import RELATIVE_BUCKETS, RELATIVE_MAX_DISTANCE
+from synth_flax.layers.positions import RELATIVE_BUCKETS, RELATIVE_MAX_DISTANCE
 from synth_flax.pretrained.family import (
     DOT_PRODUCT,
     Family,

@@ -1,7 +1,15 @@
-"""The variants by name. One that is added here inherits every contract test."""
+"""The variants by name, and their mixtures: `Σ α_n S_n(X)`."""
 
+import functools
+import operator
+from typing import Literal
+
+import flax.linen as nn
+import jax
+
+from synth_flax.attention.logits import Logits
 from synth_flax.errors import UserError, require_known
-from synth_flax.synthesizers.base import Synthesizer
+from synth_flax.synthesizers.base import LayerSpec, Synthesizer
 from synth_flax.synthesizers.dense import Dense
 from synth_flax.synthesizers.dot_product import DotProduct
 from synth_flax.synthesizers.factorized_dense import FactorizedDense
@@ -16,6 +24,7 @@ VARIANTS: dict[str, type[Synthesizer]] = {
     "fixed_random": FixedRandom,
     "factorized_random": FactorizedRandom,
 }
+Mixing = Literal["learned", "sum"]
 
 
 def parse_variant(variant: str) -> tuple[str, ...]:
@@ -26,3 +35,21 @@ def parse_variant(variant: str) -> tuple[str, ...]:
         if parts.count(part) > 1:
             raise UserError(f"attention variant '{variant}' names '{part}' twice")
     return parts
+
+
+class Mixture(nn.Module):
+    """Adds its parts' logits. Learned weights are a softmax, so they always sum to 1."""
+
+    variant: str
+    mixing: Mixing
+    spec: LayerSpec
+
+    @nn.compact
+    def __call__(self, x_BxLxW: jax.Array) -> Logits:
+        parts = [
+            VARIANTS[name](self.spec, name=name)(x_BxLxW) for name in parse_variant(self.variant)
+        ]
+        if self.mixing == "learned" and len(parts) > 1:
+            alpha = jax.nn.softmax(self.param("mixing", nn.initializers.zeros, (len(parts),)))
+            parts = [part.scaled(weight) for part, weight in zip(parts, alpha, strict=True)]
+        return functools.reduce(operator.add, parts)

@@ -8,16 +8,14 @@ from synth_flax.data.config import DataConfig, TaskData
 from synth_flax.data.corpus import Corpus
 from synth_flax.data.encoding import Encoder, Shape
 from synth_flax.data.examples import Examples, ScoringWindows, TrainingWindows
-from synth_flax.data.held_out import TRAINING_SHARE, shares
-from synth_flax.data.records import Part, Skipped
+from synth_flax.data.records import TRAINING_SHARE, Part, Skipped, shares
 from synth_flax.data.sources.resolve import open_source
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
-from synth_flax.tasks.evaluation_set import EvaluationSet, separate_examples
+from synth_flax.tasks.evaluation_set import EvaluationSet, count_words, separate_examples
 from synth_flax.tasks.reading import Reading
 from synth_flax.tasks.span_masking import CorruptedSpans, longest_text
 from synth_flax.tasks.task import Task
-from synth_flax.tasks.word_count import count_words
 
 
 class Vocabulary(NamedTuple):

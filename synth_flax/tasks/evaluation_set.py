@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from synth_flax.data.encoding import Encoder
 from synth_flax.data.examples import Examples, PairList
 from synth_flax.data.records import Skipped
+from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks.reading import Reading
 from synth_flax.tasks.task import Example, Task
@@ -91,3 +94,15 @@ class _Reread(Sequence[Example]):
     @functools.cached_property
     def _loaded(self) -> list[Example]:
         return list(self)
+
+
+def count_words(examples: Examples, tokenizer: Tokenizer) -> int:
+    """The words, split at white space, that begin among the examples' targets."""
+
+    def count(ids: np.ndarray) -> int:
+        ends = np.flatnonzero(ids == tokenizer.eos_id)
+        texts = map(tokenizer.decode, np.split(ids, ends))
+        return len(ends) + sum(len(text.split()) + text.count("\n") for text in texts)
+
+    windows = (examples.read(np.array([i]))[0].decoder for i in range(len(examples)))
+    return sum(count(ids) - count(ids[:1]) for ids in windows)

@@ -10,11 +10,15 @@ from synth_flax.errors import UserError, require_known
 from synth_flax.tasks.benchmarks.base import BenchmarkTask
 from synth_flax.tasks.benchmarks.glue import GLUE, Wnli
 from synth_flax.tasks.benchmarks.super_glue import SUPER_GLUE, WscTrueOrFalse
-from synth_flax.tasks.classification import Classification
-from synth_flax.tasks.dialogue import Dialogue
+from synth_flax.tasks.general import (
+    Classification,
+    Dialogue,
+    LanguageModeling,
+    SpanCorruption,
+    Summarization,
+    Translation,
+)
 from synth_flax.tasks.task import Metrics, Objective, Task
-from synth_flax.tasks.text_pairs import Summarization, Translation
-from synth_flax.tasks.unsupervised import LanguageModeling, SpanCorruption
 
 TaskClass = typing.TypeVar("TaskClass", bound=type[Task])
 

@@ -1,1 +1,1 @@
-"""The config of a run, its optimizer and state, the one step, and the loop."""
+"""The state, optimizer, loss, step and loop of training. Nothing here knows files or YAML."""

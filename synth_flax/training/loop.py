@@ -2,23 +2,118 @@
 
 import contextlib
 import dataclasses
+import math
 import os
+import signal
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 from tqdm import tqdm
 
+from synth_flax.config.run import TrainConfig
 from synth_flax.data.encoding import Shape
-from synth_flax.errors import Stopped
+from synth_flax.errors import Stopped, UserError
+from synth_flax.parallel.hardware import CHIPS
 from synth_flax.parallel.hosts import is_lead_host
+from synth_flax.runs.folder import RunFolder
 from synth_flax.tasks.task import Metrics
-from synth_flax.training.config import TrainConfig
-from synth_flax.training.meter import Meter
-from synth_flax.training.run_folder import RunFolder
-from synth_flax.training.state import TrainState
-from synth_flax.training.step import StepMetrics
-from synth_flax.training.stopping import StopRequests
+from synth_flax.training.step import StepMetrics, TrainState
+
+# The device always has this many steps queued. A longer queue would delay the save on SIGTERM.
+STEPS_AHEAD = 4
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._pending: list[tuple[int, StepMetrics, int]] = []
+        self.restart_clock()
+
+    def add(self, step: int, metrics: StepMetrics, flops: int) -> None:
+        self._pending.append((step, metrics, flops))
+        if len(self._pending) > STEPS_AHEAD:
+            self._pending[-1 - STEPS_AHEAD][1].loss.block_until_ready()
+
+    def restart_clock(self) -> None:
+        self._started, self._untimed = time.perf_counter(), len(self._pending)
+
+    def read(self) -> Metrics:
+        """Waits for the steps since the last reading, and refuses any that was not finite."""
+        steps, timed_from = jax.device_get(self._pending), self._untimed
+        seconds = time.perf_counter() - self._started
+        self._pending = []
+        for step, metrics, _ in steps:
+            loss, norm = metrics.loss, metrics.gradient_norm
+            if not (math.isfinite(loss) and math.isfinite(norm)):
+                raise diverged(step, f"the loss is {loss:.4g} and its gradient {norm:.4g}")
+        if not steps:
+            return {}
+        last, timed = steps[-1][1], steps[timed_from:]
+        row: Metrics = {
+            f"train/{name}": float(getattr(last, name))
+            for name in ("loss", "gradient_norm", "learning_rate")
+        }
+        if timed:
+            row["train/seconds_per_step"] = seconds / len(timed)
+            row["train/tokens_per_second"] = sum(int(m.tokens) for _, m, _ in timed) / seconds
+            row["train/flops_per_second"] = rate = sum(flops for *_, flops in timed) / seconds
+            if chip := CHIPS.get(jax.devices()[0].device_kind):
+                row["train/mfu"] = 100 * rate / (chip.peak_flops * len(jax.devices()))
+        return row
+
+
+def diverged(step: int, symptom: str) -> UserError:
+    return UserError(
+        f"training is not finite at step {step}: {symptom}. Nothing from then on was saved, and "
+        "earlier checkpoints stay; run again with a lower optimizer.learning_rate"
+    )
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self.signal_number: int = signal.SIGTERM
+        self._received = self._agreed = False
+        self._earlier: dict[int, Any] = {}
+        # With several hosts JAX's runtime owns SIGTERM, and finds a step that all can stop at.
+        self._shared = jax.process_count() > 1
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
+            self._earlier = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def due(self, steps_taken: int) -> bool:
+        """Must be asked at every step, counting from 1 even in a resumed run.
+
+        A signal that came before the first step is set for 1, and JAX would never pass it.
+        """
+        if self._shared:
+            self._agreed = multihost_utils.reached_preemption_sync_point(steps_taken)
+        return self.pending
+
+    @property
+    def pending(self) -> bool:
+        """The same on every host. It outlasts a run that finished instead of stopping."""
+        return self._agreed if self._shared else self._received
+
+    def _receive(self, number: int, _: object) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received, self.signal_number = True, number
+        if number == signal.SIGINT:
+            # Not through `sys.stderr`, whose own write this handler may have interrupted.
+            with contextlib.suppress(OSError):  # Ctrl-C also ends a pipe's reader, such as `tee`.
+                os.write(2, b"\nsaving after this step and its scoring; Ctrl-C again not to wait\n")
+        if self._shared:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @dataclasses.dataclass(frozen=True)

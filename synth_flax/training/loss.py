@@ -1,19 +1,24 @@
-"""Cross-entropy, a few positions at a time where the vocabulary's logits would be large."""
+"""What a step minimises: cross-entropy, and the distance from a teacher (Hinton et al., 2015)."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from synth_flax import mesh_axes
-from synth_flax.layers.embedding import Readout
+from synth_flax.layers.stack import Readout, Stack
+from synth_flax.models.networks import Batch, Network, Variables
+from synth_flax.ranges import NonNegative, Positive, Share
 
 # The logits that a device holds at once. A CPU wants them in its cache.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**22, 2**27
 # Each part reads the whole matrix and adds to its gradient, which fewer tokens would not repay.
 MIN_TOKENS = 512
+_Gradients = tuple[jax.Array, jax.Array]
 
 
 class Losses(NamedTuple):
@@ -60,9 +65,6 @@ def _count_parts(batch: int, length: int, vocabulary: int) -> int:
     return min(math.ceil(batch // shards * length / max(logits // vocabulary, MIN_TOKENS)), length)
 
 
-_Gradients = tuple[jax.Array, jax.Array]
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _in_parts(smoothing: float, matrix: jax.Array, *parts: jax.Array) -> Losses:
     return _forward(smoothing, matrix, *parts)[0]
@@ -91,3 +93,63 @@ def _backward(
 
 
 _in_parts.defvjp(_forward, _backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillConfig:
+    teacher: str | None = None
+    weight: Share = 0.5
+    temperature: Positive = 1.0
+    encoder_weight: NonNegative = 1.0
+
+
+class Outputs(NamedTuple):
+    logits: jax.Array
+    encoded: jax.Array | None
+
+
+def outputs_of(network: Network, variables: Variables, batch: Batch, **options: Any) -> Outputs:
+    encoded = []
+
+    def keep_encoded(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        result, module = method(*arguments, **keywords), context.module
+        is_encoder = isinstance(module, Stack) and module.side == "encoder"
+        if is_encoder and context.method_name == "__call__":
+            encoded.append(result[0])
+        return result
+
+    with nn.intercept_methods(keep_encoded):
+        logits: Any = network.apply(variables, batch, **options)
+    return Outputs(logits, encoded[0] if encoded else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation:
+    config: DistillConfig
+    teacher: Network
+
+    def loss(
+        self, task_loss: jax.Array, student: Outputs, variables: Variables, batch: Batch
+    ) -> jax.Array:
+        """Like `task_loss`, a sum over the batch's targets. `variables` are the teacher's."""
+        config, teacher = self.config, outputs_of(self.teacher, variables, batch)
+        taught, learnt = (
+            jax.nn.log_softmax(outputs.logits / config.temperature)
+            for outputs in (teacher, student)
+        )
+        divergence = (jnp.exp(taught) * (taught - learnt)).sum(-1).sum(where=batch["weights"])
+        loss = (1 - config.weight) * task_loss + config.weight * config.temperature**2 * divergence
+        if teacher.encoded is None or student.encoded is None:
+            return loss
+        if teacher.encoded.shape != student.encoded.shape:  # A teacher of another width.
+            return loss
+        error = _encoder_error(teacher.encoded, student.encoded, batch)
+        return loss + config.encoder_weight * error
+
+
+def _encoder_error(teacher: jax.Array, student: jax.Array, batch: Batch) -> jax.Array:
+    """Each row's squared error as a share of the teacher's size, counted once for each target."""
+    teacher, valid = teacher.astype(jnp.float32), batch["source_valid"][..., None]
+    error = jnp.square(student - teacher).sum((1, 2), where=valid)
+    size = jnp.square(teacher).sum((1, 2), where=valid)
+    return (batch["weights"].sum(1) * error / jnp.where(size == 0, 1, size)).sum()

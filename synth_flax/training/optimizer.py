@@ -14,9 +14,15 @@ import optax
 
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.layer_groups import is_stacked
-from synth_flax.models.parameters import Path, is_decayed, is_table, map_parameters
-from synth_flax.models.patterns import matches, require_whole_stacks
-from synth_flax.settings.ranges import NonNegative, Positive, Rate
+from synth_flax.models.parameters import (
+    Path,
+    is_decayed,
+    is_table,
+    map_parameters,
+    matches,
+    require_whole_stacks,
+)
+from synth_flax.ranges import NonNegative, Positive, Rate
 from synth_flax.synthesizers.base import TABLE_STDDEV
 from synth_flax.transfer.lora import NO_LORA, LoraConfig, weight_changed_by
 

@@ -13,10 +13,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from synth_flax.errors import UserError
 from synth_flax.layers.layer_groups import is_stacked
-from synth_flax.models.network import Variables
-from synth_flax.models.parameters import Path
-from synth_flax.models.patterns import matches
-from synth_flax.settings.ranges import Natural, Positive
+from synth_flax.models.networks import Variables
+from synth_flax.models.parameters import Path, matches
+from synth_flax.ranges import Natural, Positive
 
 ADAPTERS = "lora"
 _PROJECTIONS = ("query", "key", "value", "output", "hidden", "up", "gate", "down")

@@ -10,15 +10,21 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis import drawing
-from synth_flax.analysis.curves import draw_curves
-from synth_flax.analysis.grid import folder_name, grid_points
-from synth_flax.analysis.results import FAILED, FINISHED, Result
-from synth_flax.analysis.tables import to_csv, to_markdown
+from synth_flax.analysis import plots
+from synth_flax.analysis.plots import draw_curves
+from synth_flax.analysis.results import (
+    FAILED,
+    FINISHED,
+    Result,
+    folder_name,
+    grid_points,
+    to_csv,
+    to_markdown,
+)
 from synth_flax.cli.main import main
 from synth_flax.errors import UserError
-from synth_flax.parallel.modes import MeshMode
-from synth_flax.training.trainer import Trainer
+from synth_flax.experiment.trainer import Trainer
+from synth_flax.parallel.mesh import MeshMode
 from tests.runs import SMALL, logged, write_text
 
 pytestmark = pytest.mark.usefixtures("devices")
@@ -182,8 +188,8 @@ def test_users_text_stays_text(tmp_path):
     assert cells == ["'=1+1", *AWKWARD[1:-1]]
     table = to_markdown(results)
     assert all(text in table for text in (r"a\|b", r"\$x^\$", r"\_日本\_", r"\<b\>", "two lines"))
-    with drawing.styled():
+    with plots.styled():
         figure = draw_curves(results, "steps")
-        drawing.save(figure, tmp_path / "a.png")
+        plots.save(figure, tmp_path / "a.png")
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels[2:4] == ["$x^$", r"_\u65e5\u672c_"]

@@ -9,19 +9,18 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis import drawing
-from synth_flax.analysis.attention_plots import Histogram, draw_histograms, draw_map, draw_mixtures
+from synth_flax.analysis import plots
+from synth_flax.analysis.plots import Histogram, draw_histograms, draw_map, draw_mixtures
 from synth_flax.cli.main import main
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
-from synth_flax.inference.inspection import AttentionMap, attention_maps, mixture_weights
+from synth_flax.inference.attention_maps import AttentionMap, attention_maps, mixture_weights
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.self_attention import SynthesizerAttention
-from synth_flax.models.encoder_decoder import EncoderDecoder
+from synth_flax.models.networks import EncoderDecoder
 from synth_flax.models.shapes import variable_shapes
-from synth_flax.parallel.config import ParallelConfig
-from synth_flax.parallel.mesh import build_mesh
+from synth_flax.parallel.mesh import ParallelConfig, build_mesh
 from tests.attention.harness import normal, taking
 from tests.runs import FIXTURES, TINY_GPT2
 
@@ -157,8 +156,8 @@ def test_a_histogram_counts_each_visible_weight_once(causal):
 @pytest.mark.filterwarnings("error")
 def test_any_token_is_drawn_as_text(tmp_path):
     tokens = ["$a^$", " кот", "\n", "日", "x" * 99]
-    with drawing.styled():
+    with plots.styled():
         figure = draw_map("$run^$", AttentionMap(tokens, np.eye(5)[None]))
-        drawing.save(figure, tmp_path / "a.png")
+        plots.save(figure, tmp_path / "a.png")
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert labels == ["$a^$", "·кот", r"\n", r"\u65e5", "x" * 13 + "…"]

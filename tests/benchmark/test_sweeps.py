@@ -111,7 +111,7 @@ def test_each_value_of_a_list_is_checked(option):
 
 @pytest.fixture(autouse=True)
 def without_pytorch(monkeypatch):
-    monkeypatch.setattr("synth_flax.benchmark.peers.find_spec", lambda _: None)
+    monkeypatch.setattr("synth_flax.benchmark.devices.find_spec", lambda _: None)
 
 
 def test_the_benchmarks_import_without_grain_tfds_or_pytorch():

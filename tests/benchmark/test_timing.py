@@ -3,11 +3,9 @@ import itertools
 import jax.numpy as jnp
 import pytest
 
-from synth_flax.benchmark import memory, timing
-from synth_flax.benchmark.case import Program
-from synth_flax.benchmark.memory import Footprint
-from synth_flax.benchmark.timing import Case, time_interleaved
-from synth_flax.parallel import host_memory
+from synth_flax.benchmark import timing
+from synth_flax.benchmark.timing import Case, Footprint, Program, time_interleaved
+from synth_flax.parallel import hardware
 
 
 def noting(events, name, held=0, passing=0, error=None):
@@ -67,7 +65,7 @@ def test_a_cpu_has_what_its_host_and_its_container_leave(monkeypatch, tmp_path, 
     (tmp_path / "meminfo").write_text("MemFree:    1 kB\nMemAvailable:    8 kB\n")
     (tmp_path / "memory.max").write_text(f"{limit}\n")
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 3000\nanon_thp 500\n")
-    monkeypatch.setattr(host_memory, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(host_memory, "CGROUP", tmp_path)
+    monkeypatch.setattr(hardware, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
     two_devices = [jnp.ones(()).device] * 2
-    assert memory.free_bytes(two_devices) == memory.HOST_SHARE * free / 2
+    assert timing.free_bytes(two_devices) == timing.HOST_SHARE * free / 2

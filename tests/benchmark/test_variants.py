@@ -1,6 +1,5 @@
-from synth_flax.benchmark.sweep import Point
-from synth_flax.benchmark.variants import vary
-from synth_flax.training.configuring import read_config
+from synth_flax.benchmark.sweep import Point, vary
+from synth_flax.config.building import read_config
 
 
 def test_a_target_keeps_its_share_of_the_length():

@@ -11,11 +11,10 @@ from synth_flax.benchmark import overhead
 from synth_flax.benchmark.decode import DecodeBenchmark
 from synth_flax.benchmark.devices import choose_mesh
 from synth_flax.benchmark.layer import LayerBenchmark
-from synth_flax.benchmark.masks import Masks
-from synth_flax.benchmark.sweep import Point
+from synth_flax.benchmark.sweep import Masks, Point
 from synth_flax.benchmark.train import TrainBenchmark
-from synth_flax.parallel.config import ParallelConfig
-from synth_flax.training.configuring import read_config
+from synth_flax.config.building import read_config
+from synth_flax.parallel.mesh import ParallelConfig
 from tests import reference
 from tests.attention.harness import make_layer, normal
 

@@ -8,13 +8,13 @@ from click.testing import CliRunner
 from etils import epath
 
 import synth_flax
-from synth_flax import exporting
-from synth_flax.checkpoints.export import EXPORT_FILES
 from synth_flax.cli.main import main
+from synth_flax.config.building import read_config
 from synth_flax.errors import UserError
+from synth_flax.experiment import exporting
+from synth_flax.experiment.trainer import train
 from synth_flax.pretrained import hub
-from synth_flax.training.configuring import read_config
-from synth_flax.training.trainer import train
+from synth_flax.runs.exports import EXPORT_FILES
 from tests.runs import FIXTURES, TINY_GPT2, snapshot, write_text
 
 pytestmark = pytest.mark.usefixtures("devices")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import synth_flax
+from synth_flax.config.building import read_config
 from synth_flax.errors import UserError
-from synth_flax.training.configuring import read_config
-from synth_flax.training.trainer import train
+from synth_flax.experiment.trainer import train
 from tests.runs import FIXTURES, logged
 
 pytestmark = pytest.mark.usefixtures("devices")

@@ -6,7 +6,7 @@ import tensorflow_datasets as tfds
 from click.testing import CliRunner
 
 from synth_flax.cli.main import main
-from synth_flax.settings.layers import named_configs
+from synth_flax.config.yaml_files import named_configs
 from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.tasks.registry import TASKS
 from tests.runs import SMALL, WORDS, logged, sentences, write_rows

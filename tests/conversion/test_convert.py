@@ -10,17 +10,16 @@ from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 import synth_flax
-from synth_flax.checkpoints.store import CheckpointWriter
 from synth_flax.cli.main import main
+from synth_flax.config.building import read_config
+from synth_flax.config.records import saved_config
 from synth_flax.conversion.converting import convert
 from synth_flax.errors import UserError
-from synth_flax.exporting import export
+from synth_flax.experiment.exporting import export
+from synth_flax.experiment.restoring import Origin, saved_vocabulary
+from synth_flax.experiment.trainer import train
 from synth_flax.pretrained.locate import open_model
-from synth_flax.training.config_records import saved_config
-from synth_flax.training.configuring import read_config
-from synth_flax.training.origin import Origin
-from synth_flax.training.restoring import saved_vocabulary
-from synth_flax.training.trainer import train
+from synth_flax.runs.checkpoints import CheckpointWriter
 from tests.runs import FIXTURES, TINY_GPT2, logged, snapshot, write_text
 
 pytestmark = pytest.mark.usefixtures("devices")

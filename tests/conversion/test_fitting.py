@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from synth_flax.conversion.fitting import LayerFit, Weights
-from synth_flax.conversion.mean_attention import log_mean_attention
+from synth_flax.conversion.fitting import LayerFit, Weights, log_mean_attention
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
 from synth_flax.layers.config import ModelConfig
-from synth_flax.models.layer_address import LayerAddress
+from synth_flax.models.parameters import LayerAddress
 
 CONFIG = ModelConfig(
     width=8, num_layers=1, num_heads=2, max_length=9, rank=2, position_bias="recency"

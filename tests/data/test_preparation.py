@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from synth_flax.data import preparation
+from synth_flax.data import token_cache
 from synth_flax.data.config import TokenizerConfig
 from synth_flax.data.encoding import Encoder, Shape
 from synth_flax.data.examples import ScoringWindows, TrainingWindows
@@ -21,12 +21,12 @@ PARTS = [Part(name, tuple) for name in TEXTS]
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(preparation, "SHARD_CHARACTERS", 100)
+    monkeypatch.setattr(token_cache, "SHARD_CHARACTERS", 100)
 
 
 def prepare(cache, form="text", read=lambda part: TEXTS[part.identity], parts=PARTS, limit=64):
     encoder = Encoder(form, BYTES, Shape(limit, limit))
-    return preparation.prepare_corpus(parts, read, encoder, "", epath.Path(cache))
+    return token_cache.prepare_corpus(parts, read, encoder, "", epath.Path(cache))
 
 
 def test_any_example_reads_back_across_shards_and_epochs(tmp_path):
@@ -63,7 +63,7 @@ def test_an_interrupted_preparation_tokenises_no_shard_twice(tmp_path, monkeypat
 
 
 def test_parts_are_prepared_at_the_same_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparation.os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(token_cache.os, "cpu_count", lambda: 3)
     all_reading = threading.Barrier(3)
 
     def read(part):

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from synth_flax.decoding.config import DecodeConfig
-from synth_flax.decoding.sampling import choose_tokens, sample
+from synth_flax.decoding.sampling import DecodeConfig, choose_tokens, sample
 from tests.decoding import toy_model
 
 EOS = 1

@@ -50,7 +50,7 @@ def test_beam_search_gives_each_prompt_all_its_own_room(run):
 
 def test_a_held_out_tenth_of_changed_data_comes_with_a_warning(run, monkeypatch):
     warnings, text = [], run.parent / "a.txt"
-    monkeypatch.setattr("synth_flax.trained_model.log.warning", warnings.append)
+    monkeypatch.setattr("synth_flax.experiment.trained_model.log.warning", warnings.append)
     model, original = synth_flax.load(run), text.read_text()
     model.evaluate()
     assert not warnings

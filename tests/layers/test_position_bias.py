@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from synth_flax.layers.position_bias import PositionBias, relative_buckets
+from synth_flax.layers.positions import PositionBias, relative_buckets
 from tests import reference
 
 

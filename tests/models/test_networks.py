@@ -10,10 +10,8 @@ from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import regroup_layers, unstack_layers
-from synth_flax.models.classifier import Classifier
-from synth_flax.models.decoder import Decoder
-from synth_flax.models.encoder_decoder import EncoderDecoder
 from synth_flax.models.flops import training_flops
+from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder
 
 VOCAB, LENGTH = 11, 12
 small = functools.partial(ModelConfig, width=8, num_layers=2, num_heads=2, max_length=LENGTH)
@@ -78,7 +76,7 @@ def test_cached_decoding_equals_the_full_pass_so_no_future_token_leaks(network):
     batch = batch_of(network, [[pair] for pair in pairs_for(network, [5, 5, 5])])
     full, tokens = logits_of(network, batch), batch["inputs"]
     run = functools.partial(jax.jit(network.apply, static_argnames="method"), variables_of(network))
-    memory, rows, lengths = run(batch, method="remember"), np.arange(3), np.array([1, 3, 2])
+    memory, rows, lengths = run(batch, method="encode"), np.arange(3), np.array([1, 3, 2])
     logits, states = run(tokens[:, :3], np.arange(3) < lengths[:, None], memory, method="prefill")
     for _ in range(3):
         np.testing.assert_allclose(logits, full[rows, lengths - 1], atol=1e-4)

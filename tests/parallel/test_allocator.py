@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 
-from synth_flax.parallel import allocator
+from synth_flax.parallel import hardware
 
 # XLA's threads, not the caller, allocate a program's scratch memory: here 64 MiB.
 SCRATCH_PAGES = 2**26 // mmap.PAGESIZE
@@ -60,9 +60,9 @@ def test_scratch_that_is_much_of_the_free_memory_is_handed_back():
 
 def test_the_environment_s_own_settings_stand(monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "2")
-    assert not allocator.keep_freed_memory()
+    assert not hardware.keep_freed_memory()
 
 
 def test_an_accelerator_s_host_is_left_alone(monkeypatch):
     monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": "tpu,cpu"})
-    assert not allocator.keep_freed_memory()
+    assert not hardware.keep_freed_memory()

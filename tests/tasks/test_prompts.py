@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from synth_flax.errors import UserError
-from synth_flax.tasks.prompts import read_prompts
+from synth_flax.tasks.reading import read_prompts
 from tests.tasks.reading import make_task
 
 PROMPTS = ["Café 007", "NA", "語\u2028語"]

@@ -5,15 +5,15 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from synth_flax.data import preparation
+from synth_flax.data import token_cache
 from synth_flax.data.config import DataConfig
 from synth_flax.data.encoding import Shape
-from synth_flax.data.tokenizers import vocabulary
+from synth_flax.data.tokenizers import sentence_piece
 from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks import evaluation_set
-from synth_flax.tasks.classification import Classification
 from synth_flax.tasks.datasets import TaskSources, Vocabulary
+from synth_flax.tasks.general import Classification
 from synth_flax.tasks.registry import TASKS
 from tests.runs import write_rows
 from tests.tasks.reading import examples_of
@@ -138,9 +138,9 @@ def test_a_warm_start_reads_only_the_start_of_the_file(tmp_path, monkeypatch):
 def test_a_vocabulary_is_learned_once_for_each_text_and_size(monkeypatch, tmp_path):
     monkeypatch.setenv("SYNTH_FLAX_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(vocabulary, "_learn", lambda *a: calls.append(a) or repr(a).encode())
+    monkeypatch.setattr(sentence_piece, "_learn", lambda *a: calls.append(a) or repr(a).encode())
     asked = [(["a"], 300), (["b"], 300), (["a"], 301)]
-    models = [vocabulary.learn_vocabulary(*arguments) for arguments in asked * 2]
+    models = [sentence_piece.learn_vocabulary(*arguments) for arguments in asked * 2]
     assert len(calls) == len(set(models)) == 3 and models[:3] == models[3:]
 
 
@@ -149,7 +149,7 @@ def test_a_large_held_out_tenth_is_not_held_in_memory(tmp_path, monkeypatch):
     write_rows(tmp_path / "a.jsonl", rows)
     held = sources("classification", train="a.jsonl").evaluation_set(LABELLED, LIMITS)
     monkeypatch.setattr(evaluation_set, "MOST_CHARACTERS_HELD", 50_000)
-    monkeypatch.setattr(preparation, "SHARD_CHARACTERS", 50_000)
+    monkeypatch.setattr(token_cache, "SHARD_CHARACTERS", 50_000)
     tracemalloc.start()
     stored = sources("classification", train="a.jsonl").evaluation_set(LABELLED, LIMITS)
     assert all(a == b for a, b in zip(stored.texts, held.texts, strict=True))

@@ -10,13 +10,11 @@ from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import unstack_layers
-from synth_flax.models.decoder import Decoder
-from synth_flax.parallel.config import ParallelConfig
-from synth_flax.parallel.mesh import build_mesh
+from synth_flax.models.networks import Decoder
+from synth_flax.parallel.mesh import ParallelConfig, build_mesh
 from synth_flax.training import loss as losses
 from synth_flax.training.optimizer import Optimizer, OptimizerConfig
-from synth_flax.training.state import abstract_state, create_state
-from synth_flax.training.step import TrainStep
+from synth_flax.training.step import TrainStep, abstract_state, create_state
 from tests.runs import named_leaves
 
 RNG = np.random.default_rng(0)

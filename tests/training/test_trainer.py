@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 
 import synth_flax
-from synth_flax.checkpoints.store import latest_checkpoint
+from synth_flax.config.building import read_config
 from synth_flax.errors import Stopped, UserError
-from synth_flax.parallel.chips import CHIPS, Chip
-from synth_flax.training.claiming import claimed
-from synth_flax.training.configuring import read_config
-from synth_flax.training.run_folder import RunFolder
+from synth_flax.experiment.trainer import Trainer, train
+from synth_flax.parallel.hardware import CHIPS, Chip
+from synth_flax.runs.checkpoints import latest_checkpoint
+from synth_flax.runs.folder import RunFolder, claimed
 from synth_flax.training.step import TrainStep
-from synth_flax.training.trainer import Trainer, train
 from tests.runs import (
     logged,
     named_leaves,
@@ -91,7 +90,7 @@ def test_a_run_goes_on_across_devices_modes_and_scanning(
     }
     run = rewind(baseline, tmp_path / "run")
     monkeypatch.setattr(
-        "synth_flax.training.stopping.StopRequests.due", lambda _, taken: first + taken in layouts
+        "synth_flax.training.loop.StopRequests.due", lambda _, taken: first + taken in layouts
     )
     for last, (count, *layout) in layouts.items():
         first = latest_checkpoint(run).step

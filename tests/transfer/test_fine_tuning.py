@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import synth_flax
+from synth_flax.config.building import read_config
 from synth_flax.errors import UserError
-from synth_flax.exporting import export
-from synth_flax.training.configuring import read_config
-from synth_flax.training.trainer import Trainer, train
+from synth_flax.experiment.exporting import export
+from synth_flax.experiment.trainer import Trainer, train
 from tests.runs import (
     FIXTURES,
     TINY_GPT2,

@@ -8,9 +8,7 @@ import pytest
 
 from synth_flax.errors import UserError
 from synth_flax.layers.config import ModelConfig
-from synth_flax.models.classifier import Classifier
-from synth_flax.models.decoder import Decoder
-from synth_flax.models.encoder_decoder import EncoderDecoder
+from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder
 from synth_flax.models.shapes import variable_shapes
 from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.transfer.lengths import resize

@@ -8,9 +8,8 @@ from typing import Any
 from etils import epath
 
 from synth_flax.data.config import DataConfig
-from synth_flax.data.records import Layout, Record, Row
-from synth_flax.data.sources.columns import match_columns
-from synth_flax.data.sources.decoding import origin, require_decoded, unchecked_lines
+from synth_flax.data.records import Layout, Record, Row, match_columns
+from synth_flax.data.sources.lines import origin, require_decoded, unchecked_lines
 from synth_flax.errors import UserError
 
 _EXPECTED = "each line must be one JSON object"

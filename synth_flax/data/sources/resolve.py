@@ -8,13 +8,18 @@ from etils import epath
 
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Part, Row
-from synth_flax.data.sources.builtin import BUILTIN_PREFIX, open_builtin
-from synth_flax.data.sources.decoding import extension
 from synth_flax.data.sources.json_lines import read_json_lines
-from synth_flax.data.sources.parlai import read_parlai
+from synth_flax.data.sources.lines import extension
 from synth_flax.data.sources.paths import absolute_pattern, file_identity, list_files, split_pair
 from synth_flax.data.sources.tables import read_table
-from synth_flax.data.sources.text_files import read_aligned, read_lines, read_running_text
+from synth_flax.data.sources.text_files import (
+    BUILTIN_PREFIX,
+    open_builtin,
+    read_aligned,
+    read_lines,
+    read_parlai,
+    read_running_text,
+)
 from synth_flax.data.sources.tfds import TFDS_PREFIX, open_tfds
 from synth_flax.errors import UserError
 

@@ -1,26 +1,79 @@
-"""Prepared TFDS data sets, `tfds:NAME:SPLIT`. TFDS is slow to import, so that waits for a use."""
+"""TFDS data sets, `tfds:NAME:SPLIT`: preparing them, and reading them without TensorFlow.
 
+TFDS is slow to import, so it is imported only when it is used.
+"""
+
+import contextlib
 import functools
+import inspect
 import os
 import re
+import struct
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, BinaryIO, cast
 
+import google_crc32c
 import numpy as np
 from etils import epath
 
-from synth_flax.data.records import Layout, Part, Record
-from synth_flax.data.sources.columns import match_columns
+from synth_flax.data.records import Layout, Part, Record, match_columns
 from synth_flax.data.sources.paths import file_identity
-from synth_flax.data.sources.shards import SHARD_READERS
 from synth_flax.errors import UserError, require_known
 from synth_flax.files import absolute
 
+_ARRAY_RECORDS_AT_ONCE = 256
+# A TFRecord is its length, that length's checksum, its bytes, and their checksum.
+_TFRECORD_HEADER = struct.Struct("<8sI")
+_CHECKSUM = struct.Struct("<I")
 TFDS_PREFIX = "tfds:"
 INSTALL_EXTRA = 'pip install ".[tfds]"'
 # A version starts with a digit and a split doesn't, which tells their colons apart.
 _SOURCE = re.compile(r"tfds:([A-Za-z][^:]*(?::[0-9*][^:]*)?):([A-Za-z_].*)")
 _UNLABELLED = -1
+
+
+def read_array_record(path: epath.Path, start: int, stop: int) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    try:
+        reader = ArrayRecordReader(os.fspath(path), "max_parallelism:0")
+        try:
+            if reader.num_records() < stop:
+                raise UserError(f"{path}: damaged shard: it has fewer than {stop} records")
+            for first in range(start, stop, _ARRAY_RECORDS_AT_ONCE):
+                yield from reader.read(first, min(first + _ARRAY_RECORDS_AT_ONCE, stop))
+        finally:
+            reader.close()
+    except RuntimeError as error:
+        raise UserError(f"{path}: damaged shard: {str(error).splitlines()[0]}") from None
+
+
+def read_tfrecord(path: epath.Path, start: int, stop: int) -> Iterator[bytes]:
+    with cast(BinaryIO, path.open("rb")) as file:
+        for index in range(stop):
+            try:
+                length, checksum = _TFRECORD_HEADER.unpack(file.read(_TFRECORD_HEADER.size))
+                _verify(length, checksum)
+                record = file.read(int.from_bytes(length, "little"))
+                _verify(record, *_CHECKSUM.unpack(file.read(_CHECKSUM.size)))
+            except (struct.error, ValueError):
+                raise UserError(
+                    f"{path}, record {index + 1}: damaged shard: cut short, or a wrong checksum"
+                ) from None
+            if index >= start:
+                yield record
+
+
+def _verify(content: bytes, checksum: int) -> None:
+    crc = google_crc32c.value(content)
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    if masked != checksum:
+        raise ValueError("wrong checksum")
+
+
+SHARD_READERS = {"array_record": read_array_record, "tfrecord": read_tfrecord}
 
 
 def parse_source(source: str) -> tuple[str, str]:
@@ -120,3 +173,48 @@ def _plain(value: Any, feature: Any) -> Any:
     if hasattr(feature, "int2str"):
         return None if value == _UNLABELLED else feature.int2str(value)
     return value
+
+
+def prepare_tfds(source: str) -> None:
+    """Downloads the set and writes it as ArrayRecord, unless it is there in any format."""
+    import tensorflow_datasets as tfds
+
+    name, _ = parse_source(source)
+    if find_prepared(name) is not None:
+        return
+    _require_libraries(source, _builder_class(name))
+    try:
+        builder = tfds.builder(name, data_dir=data_dir(), file_format="array_record")
+    except (ValueError, AssertionError) as error:  # An unknown config or version.
+        raise UserError(f"{source}: {first_line(error)}") from None
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+            # TFDS's own bucket holds only TFRecord copies.
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=config)
+    except (OSError, tfds.download.DownloadError) as error:
+        raise UserError(f"could not prepare {source}: {first_line(error)}") from None
+
+
+def _builder_class(name: str) -> Any:
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import registered
+
+    bare_name = name.partition("/")[0].partition(":")[0]
+    try:
+        return registered.imported_builder_cls(bare_name)
+    except registered.DatasetNotFoundError:
+        require_known("TFDS data set", bare_name, tfds.list_builders(with_community_datasets=False))
+        raise
+
+
+def _require_libraries(source: str, builder_class: Any) -> None:
+    """TFDS's own builders would find these missing only after the download."""
+    if not builder_class.__module__.startswith("tensorflow_datasets."):
+        return
+    needed = ["tensorflow"]
+    # TFDS has no flag for it: a builder uses Beam by returning its transforms.
+    if "apache_beam" in inspect.getsource(sys.modules[builder_class.__module__]):
+        needed.append("apache_beam")
+    if missing := [library for library in needed if find_spec(library) is None]:
+        raise UserError(f"preparing {source} needs {' and '.join(missing)}: {INSTALL_EXTRA}")

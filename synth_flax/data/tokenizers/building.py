@@ -7,8 +7,11 @@ from typing import Any
 from synth_flax.data.config import TokenizerConfig
 from synth_flax.data.tokenizers.base import ByteTokenizer, Tokenizer
 from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from synth_flax.data.tokenizers.sentence_piece import LosslessTokenizer, SentencePieceTokenizer
-from synth_flax.data.tokenizers.vocabulary import FEWEST_PIECES
+from synth_flax.data.tokenizers.sentence_piece import (
+    FEWEST_PIECES,
+    LosslessTokenizer,
+    SentencePieceTokenizer,
+)
 from synth_flax.errors import UserError
 from synth_flax.files import absolute
 

@@ -8,8 +8,7 @@ from typing import ClassVar
 from synth_flax import files
 from synth_flax.data.records import Layout, Record
 from synth_flax.errors import UserError
-from synth_flax.tasks import values
-from synth_flax.tasks.metrics import labels
+from synth_flax.tasks import scoring, values
 from synth_flax.tasks.task import Example, Metrics, Task, targets_of
 
 
@@ -71,10 +70,10 @@ class BenchmarkTask(Task):
         guesses, targets = [text.strip() for text in predictions], targets_of(examples)
         positive = self.label_names[-1]
         scorers = {
-            "accuracy": lambda: labels.accuracy(guesses, targets),
-            "f1": lambda: labels.binary_f1(guesses, targets, positive),
-            "macro_f1": lambda: labels.macro_f1(guesses, targets, self.label_names),
-            "matthews": lambda: labels.matthews(guesses, targets, positive),
+            "accuracy": lambda: scoring.accuracy(guesses, targets),
+            "f1": lambda: scoring.binary_f1(guesses, targets, positive),
+            "macro_f1": lambda: scoring.macro_f1(guesses, targets, self.label_names),
+            "matthews": lambda: scoring.matthews(guesses, targets, positive),
         }
         return {name: scorers[name]() for name in ("accuracy", *self.headline)}
 

@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from synth_flax.data.records import Record
-from synth_flax.tasks import values
+from synth_flax.tasks import scoring, values
 from synth_flax.tasks.benchmarks.base import BenchmarkTask, Location
-from synth_flax.tasks.metrics import labels
 from synth_flax.tasks.task import Example, Metrics
 
 
@@ -84,8 +83,8 @@ class Stsb(BenchmarkTask):
         guesses = [number if 0 <= number <= 5 else -1.0 for number in map(_number, predictions)]
         ratings = [example.details for example in examples]
         return {
-            "pearson": labels.pearson(guesses, ratings),
-            "spearman": labels.spearman(guesses, ratings),
+            "pearson": scoring.pearson(guesses, ratings),
+            "spearman": scoring.spearman(guesses, ratings),
         }
 
 

@@ -8,13 +8,62 @@ import re
 from collections.abc import Iterator, Sequence
 
 from synth_flax.data.records import Layout, Record
-from synth_flax.tasks import values
-from synth_flax.tasks.benchmarks import winograd
+from synth_flax.errors import UserError
+from synth_flax.tasks import scoring, values
 from synth_flax.tasks.benchmarks.base import BenchmarkTask, Location
-from synth_flax.tasks.metrics import answers, labels
 from synth_flax.tasks.task import Example, Metrics, targets_of
 
+_DETERMINERS = frozenset(
+    {"a", "an", "the", "this", "that", "these", "those", "which", "whose"}
+    | {"my", "your", "his", "her", "our", "their"}
+    | {"each", "every", "few", "many", "much", "some"}
+)
 _BOOLEANS = ("False", "True")
+
+
+def mark_pronoun(text: str, spans: Record, marks: str = "*{}*") -> str:
+    """Puts marks around the pronoun, and sets it apart from any punctuation."""
+    pronoun, index = values.text(spans, "span2_text"), values.field(spans, "span2_index", int)
+    pattern = re.compile(rf"(\W*)({re.escape(pronoun)})(\W*)", re.IGNORECASE)
+    words = text.strip().split(" ")
+    # The nearest occurrence, because an index in the validation set is off by one.
+    for position in sorted(range(len(words)), key=lambda position: abs(position - index)):
+        if match := pattern.fullmatch(words[position]):
+            words[position] = f"{match[1]} {marks.format(match[2])} {match[3]}".strip()
+            return " ".join(words)
+    raise UserError(f"{spans.origin}: the pronoun {pronoun!r} is not in the text")
+
+
+def candidate(text: str, spans: Record) -> str:
+    """The proposed referent, spelt as in the text where it can be, as `wsc.fixed` has it."""
+    given, index = values.text(spans, "span1_text"), values.field(spans, "span1_index", int)
+    words = text.split()
+    if given in text or not 0 <= index < len(words):
+        return given
+    initial = given[0].lower() if words[index][0].islower() else given[0].upper()
+    mended = initial + given[1:].replace("\n", " ").rstrip(".")
+    return mended if mended in text else given
+
+
+def mark_both(text: str, spans: Record) -> str:
+    """As `* candidate *` and `# pronoun #`. A candidate that is not in the text goes unmarked."""
+    marked, name = mark_pronoun(text, spans, "# {} #"), candidate(text, spans)
+    index = values.field(spans, "span1_index", int)
+    found = re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", marked, re.IGNORECASE)
+    match = min(found, key=lambda m: abs(marked.count(" ", 0, m.start()) - index), default=None)
+    if match is None:
+        return marked
+    return f"{marked[: match.start()]}* {match[0]} *{marked[match.end() :]}"
+
+
+def names_candidate(prediction: str, candidate: str) -> bool | None:
+    """Whether one's words are all among the other's. None if the prediction names nothing."""
+    guess, given = (set(text.lower().split()) - _DETERMINERS for text in (prediction, candidate))
+    if not guess:
+        return None
+    if ("'" in prediction) != ("'" in candidate):  # An owner is not the thing owned.
+        return False
+    return guess <= given or given <= guess
 
 
 def _location(dataset: str, folder: str) -> Location:
@@ -73,8 +122,8 @@ class MultiRc(BenchmarkTask):
         for guess, example in zip(guesses, examples, strict=True):
             marks[tuple(example.details)].append(guess == example.target)
         return {
-            "f1a": labels.binary_f1(guesses, targets_of(examples), positive="True"),
-            "exact_match": labels.percent(map(all, marks.values())),
+            "f1a": scoring.binary_f1(guesses, targets_of(examples), positive="True"),
+            "exact_match": scoring.percent(map(all, marks.values())),
         }
 
     def _flatten(self, record: Record) -> Iterator[Record]:
@@ -118,8 +167,8 @@ class ReCoRD(BenchmarkTask):
     def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
         pairs = list(zip(predictions, (example.details for example in examples), strict=True))
         return {
-            "f1": labels.percent(answers.token_f1(*pair) for pair in pairs),
-            "exact_match": labels.percent(answers.exact_match(*pair) for pair in pairs),
+            "f1": scoring.percent(scoring.token_f1(*pair) for pair in pairs),
+            "exact_match": scoring.percent(scoring.exact_match(*pair) for pair in pairs),
         }
 
     def source(self, record: Record) -> str:
@@ -180,16 +229,16 @@ class Wsc(BenchmarkTask):
     def examples(self, record: Record, training: bool) -> Iterator[Example]:
         text, label = values.text(record, "text"), self.label(record)
         spans = self._spans(record)
-        source = f"wsc: {winograd.mark_pronoun(text, spans)}"
+        source = f"wsc: {mark_pronoun(text, spans)}"
         if label is None:
             yield Example(source)
         elif label == "True" or not training:
-            yield Example(source, winograd.candidate(text, spans), label == "True")
+            yield Example(source, candidate(text, spans), label == "True")
 
     def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
-        verdicts = map(winograd.names_candidate, predictions, targets_of(examples))
+        verdicts = map(names_candidate, predictions, targets_of(examples))
         marks = (said == example.details for said, example in zip(verdicts, examples, strict=True))
-        return {"accuracy": labels.percent(marks)}
+        return {"accuracy": scoring.percent(marks)}
 
     @staticmethod
     def _spans(record: Record) -> Record:
@@ -202,7 +251,7 @@ class WscTrueOrFalse(Wsc):
     name = "super_glue/wsc_true_or_false"
 
     def examples(self, record: Record, training: bool) -> Iterator[Example]:
-        text = winograd.mark_both(values.text(record, "text"), self._spans(record))
+        text = mark_both(values.text(record, "text"), self._spans(record))
         yield Example(f"wsc text: {text}", self.label(record))
 
     metrics = BenchmarkTask.metrics

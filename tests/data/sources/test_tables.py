@@ -6,7 +6,7 @@ import random
 import pytest
 
 from synth_flax.data.records import Layout
-from synth_flax.data.sources import table_rows
+from synth_flax.data.sources import tables
 
 CLEAN = 'text,label\n"Café, 007",NA\n"two\n""lines""",null\n'
 ROWS = [{"text": "Café, 007", "label": "NA"}, {"text": 'two\n"lines"', "label": "null"}]
@@ -60,7 +60,7 @@ def test_a_column_is_found_however_its_accents_and_spaces_are_encoded(write, fie
 
 
 def test_a_row_of_many_lines_has_the_limit_of_a_line(write, refusal, monkeypatch):
-    monkeypatch.setattr(table_rows, "MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr(tables, "MAX_RECORD_CHARACTERS", 20)
     path = write("a.csv", "text\n" + "fine\n" * 9 + '"open\n' + "more\n" * 9)
     assert "line 11: the row reaches the limit" in refusal(path, skip_bad_rows=True)
 

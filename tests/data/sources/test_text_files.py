@@ -6,7 +6,7 @@ import pytest
 
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout
-from synth_flax.data.sources import decoding, parlai
+from synth_flax.data.sources import lines, text_files
 from synth_flax.data.sources.resolve import open_source
 
 RUNNING = Layout(("text",), text_files="running_text")
@@ -16,7 +16,7 @@ DIALOGUE = Layout(("persona", "turns"), text_files="parlai")
 
 @pytest.mark.parametrize("seed", range(30))
 def test_stretches_join_to_the_text(seed, write, fields, monkeypatch):
-    monkeypatch.setattr(decoding, "STRETCH_CHARACTERS", 3)
+    monkeypatch.setattr(lines, "STRETCH_CHARACTERS", 3)
     rng = random.Random(seed)
     text = "a" + "".join(rng.choices("a語 \r\r\n\ufeff", k=rng.randrange(200)))
     path = write("a.txt", rng.choice(["", "\ufeff"]) + text)
@@ -43,7 +43,7 @@ def test_lines_end_at_newlines_only(write, fields):
 
 
 def test_a_line_past_the_limit_is_refused(write, refusal, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 10)
+    monkeypatch.setattr(lines, "MAX_RECORD_CHARACTERS", 10)
     assert "line 2: the line reaches the limit" in refusal(write("a.txt", "a\n" + "b" * 30))
 
 
@@ -52,7 +52,7 @@ def test_a_file_whose_lines_end_in_cr_is_not_one_long_line(write, refusal):
 
 
 def test_a_dialogue_has_the_limit_of_a_line(write, refusal, monkeypatch):
-    monkeypatch.setattr(parlai, "MAX_RECORD_CHARACTERS", 20)
+    monkeypatch.setattr(text_files, "MAX_RECORD_CHARACTERS", 20)
     path = write("a.txt", "1 a\tb\n" * 9 + "2 a\tb\n" * 9)
     assert "line 9: the dialogue reaches the limit" in refusal(path, DIALOGUE)
 

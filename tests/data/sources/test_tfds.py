@@ -11,9 +11,9 @@ from array_record.python.array_record_module import ArrayRecordReader
 
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout
-from synth_flax.data.sources import tfds_prepare
+from synth_flax.data.sources import tfds as tfds_sources
 from synth_flax.data.sources.resolve import open_source
-from synth_flax.data.sources.tfds_prepare import prepare_tfds
+from synth_flax.data.sources.tfds import prepare_tfds
 from synth_flax.errors import UserError
 
 LAYOUT = Layout(("id", "text", "score", "answers", "spans", "meta"), optional=("label", "absent"))
@@ -171,6 +171,6 @@ def test_prepare_refuses_before_any_download(source, absent, message, empty_data
         pytest.fail("a download was about to start")
 
     monkeypatch.setattr(tfds.core.DatasetBuilder, "download_and_prepare", download)
-    monkeypatch.setattr(tfds_prepare, "find_spec", lambda name: None if name == absent else name)
+    monkeypatch.setattr(tfds_sources, "find_spec", lambda name: None if name == absent else name)
     with pytest.raises(UserError, match=message):
         prepare_tfds(source)

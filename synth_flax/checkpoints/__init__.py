@@ -1,1 +1,0 @@
-"""Runs and exports on disk. Nothing here knows a model."""

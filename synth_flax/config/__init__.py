@@ -1,0 +1,1 @@
+"""Reads YAML files and overrides into the typed config of a run."""

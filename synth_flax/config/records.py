@@ -1,0 +1,131 @@
+"""A `Config` as a saved model records it, how two differ, and whether a run may resume."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from synth_flax import files
+from synth_flax.config.run import Config
+from synth_flax.config.schema import flatten, from_mapping
+from synth_flax.config.yaml_files import Layer, nest
+from synth_flax.data.sources.resolve import absolute_source
+from synth_flax.errors import UserError
+from synth_flax.pretrained.hub import absolute_model
+from synth_flax.runs.checkpoints import Checkpoint, latest_checkpoint
+from synth_flax.runs.saved import SavedModel, Unreadable
+from synth_flax.tasks.datasets import Vocabulary
+
+# Keys of the model that leave its weights, and what they mean, alone.
+_RUNTIME_KEYS = tuple(
+    f"model.{name}" for name in ("dropout", "attention_dropout", "dtype", "kernel", "remat", "scan")
+)
+_ARCHITECTURE = ("model.*", "tokenizer.*")
+# Besides the architecture, these decide the order of the data or the optimizer's state.
+FIXED_FOR_A_RUN = (
+    "task",
+    "seed",
+    "train.batch_size",
+    "train.freeze",
+    "lora.*",
+    "optimizer.name",
+    "data.buckets",
+    "data.packing",
+    "data.mixing_cap",
+    "data.tasks.*.weight",
+)
+
+
+def saved_config(saved: SavedModel) -> Config:
+    try:
+        return from_mapping(Config, saved.record["config"])
+    except UserError as error:
+        raise Unreadable(saved.path, f"in its config, {error}") from error
+
+
+def to_record(config: Config) -> dict[str, Any]:
+    return nest(flat_record(config))
+
+
+def flat_record(config: Config) -> Layer:
+    """Every key with its value, so that no later default applies, and with absolute paths."""
+    flat = flatten(dataclasses.asdict(config))
+    for key, value in flat.items():
+        if value and _matches(key, ("data.train", "data.eval", "data.*.train", "data.*.eval")):
+            flat[key] = absolute_source(value)
+        elif value and key in ("workdir", "data.root", "tokenizer.path"):
+            flat[key] = os.fspath(files.absolute(value))
+        elif value and key in ("init_from", "distill.teacher"):
+            flat[key] = absolute_model(value)
+        elif isinstance(value, tuple):
+            flat[key] = list(value)
+    return flat
+
+
+def model_record(config: Config, vocabulary: Vocabulary, lineage: dict[str, Any]) -> dict[str, Any]:
+    """All that it takes to open a model, besides its variables."""
+    return {
+        "config": to_record(config),
+        "tokenizer": vocabulary.tokenizer.to_json(),
+        "labels": list(vocabulary.labels),
+        "lineage": lineage,
+    }
+
+
+def architecture_keys(config: Config) -> Layer:
+    return without(select(flat_record(config), _ARCHITECTURE), _RUNTIME_KEYS)
+
+
+def differences(
+    before: Config, after: Config, more_keys: Sequence[str] = (), ignored: Sequence[str] = ()
+) -> list[str]:
+    """How the architecture and `more_keys` differ, in words."""
+    old, new = (flatten(dataclasses.asdict(config)) for config in (before, after))
+    keys = select(old | new, (*_ARCHITECTURE, *more_keys))
+
+    def show(value: Any) -> str:
+        return ",".join(value) or "unset" if isinstance(value, tuple) else str(value)
+
+    return [
+        f"{key} was {show(old.get(key))} and is now {show(new.get(key))}"
+        for key in without(keys, (*_RUNTIME_KEYS, "tokenizer.path", *ignored))
+        if old.get(key) != new.get(key)
+    ]
+
+
+def select(flat: Mapping[str, Any], patterns: Sequence[str]) -> Layer:
+    return {key: value for key, value in flat.items() if _matches(key, patterns)}
+
+
+def without(flat: Mapping[str, Any], patterns: Sequence[str]) -> Layer:
+    return {key: value for key, value in flat.items() if not _matches(key, patterns)}
+
+
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def checkpoint_to_resume(config: Config) -> Checkpoint | None:
+    checkpoint = latest_checkpoint(config.workdir)
+    if checkpoint and (changes := changes_since(checkpoint, config)):
+        raise UserError(
+            f"cannot resume {config.workdir}: {'; '.join(changes)}. Set another workdir"
+        )
+    return checkpoint
+
+
+def changes_since(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """What keeps the config from going on with the checkpoint's run, in words."""
+    saved = saved_config(checkpoint)
+    changes = differences(saved, config, ("task",) if checkpoint.is_start else FIXED_FOR_A_RUN)
+    before, now = flat_record(saved), flat_record(config)
+    # The run can go on without these, so they may be left out, but not changed.
+    for key in ("init_from", "tokenizer.path", "distill.teacher"):
+        if now[key] not in (None, before[key]):
+            changes.append(f"{key} was {before[key]} and is now {now[key]}")
+    return changes
+
+
+def is_finished(resumed: Checkpoint | None, config: Config) -> bool:
+    return resumed is not None and not resumed.is_start and resumed.step >= config.train.steps

@@ -1,0 +1,111 @@
+"""The whole config of a run."""
+
+import dataclasses
+
+from synth_flax.data.config import DataConfig, TokenizerConfig
+from synth_flax.data.encoding import Shape
+from synth_flax.decoding.sampling import DecodeConfig
+from synth_flax.errors import UserError, require_known
+from synth_flax.layers.config import ModelConfig
+from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder, Network
+from synth_flax.parallel.mesh import ParallelConfig
+from synth_flax.ranges import Count, Natural, Rate, Seed
+from synth_flax.tasks.registry import TASKS, task_names
+from synth_flax.training.loss import DistillConfig
+from synth_flax.training.optimizer import OptimizerConfig
+from synth_flax.transfer.lora import LoraConfig
+
+ARCHITECTURES: dict[str, type[Network]] = {
+    "language_modeling": Decoder,
+    "span_corruption": EncoderDecoder,
+    "text_to_text": EncoderDecoder,
+    "classification": Classifier,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    steps: Natural = 1000
+    batch_size: Count = 32
+    accumulation: Count = 1
+    label_smoothing: Rate = 0.0
+    freeze: tuple[str, ...] = ()
+    log_every: Count = 50
+    eval_every: Count = 500
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 3
+    keep_best: str | None = None
+    profile_steps: Natural = 0
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(self.batch_size // self.accumulation, 1)
+
+    @property
+    def best_metric(self) -> str | None:
+        return self.keep_best and self.keep_best.removeprefix("eval/")
+
+    @property
+    def best_is_a_loss(self) -> bool:
+        """Then lower is better, and nothing need be generated to find it."""
+        return (self.keep_best or "loss").endswith(("loss", "perplexity"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    task: str = "language_modeling"
+    workdir: str = "runs/default"
+    seed: Seed = 0
+    init_from: str | None = None
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    tokenizer: TokenizerConfig = dataclasses.field(default_factory=TokenizerConfig)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
+    distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
+    parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
+    decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
+
+    @property
+    def objectives(self) -> list[str]:
+        return [TASKS[name].objective for name in task_names(self.task)]
+
+    @property
+    def architecture(self) -> type[Network]:
+        return ARCHITECTURES[self.objectives[0]]
+
+    @property
+    def limits(self) -> Shape:
+        """The longest source and target. A classifier's target is its label."""
+        sides = self.architecture.sides
+        return Shape(
+            self.model.max_length if "encoder" in sides else 0,
+            self.model.max_target_length if "decoder" in sides else 1,
+        )
+
+    def network(self, vocab_size: int, num_classes: int) -> Network:
+        rows = max(vocab_size, self.model.embedding_rows or 0)
+        return self.architecture(self.model, rows, num_classes)
+
+    def without_adapters(self) -> "Config":
+        return dataclasses.replace(self, lora=LoraConfig())
+
+    def check(self) -> None:
+        """Refuses keys that contradict one another."""
+        names, data, model = task_names(self.task), self.data, self.model
+        if len({ARCHITECTURES[objective] for objective in self.objectives}) > 1:
+            raise UserError(f"the tasks of '{self.task}' need different kinds of model")
+        if len(names) > 1 and (data.train or data.eval or data.prefix):
+            raise UserError(
+                f"'{self.task}' is a mixture: set data.root, or each task's own "
+                f"data.tasks.{names[0]}.train, .eval and .prefix"
+            )
+        for name in data.tasks:
+            require_known("task under data.tasks", name, TASKS)
+        if self.architecture is Classifier and data.packing:
+            raise UserError("data.packing is for tasks that write text, not for classification")
+        if self.architecture is Decoder and model.max_target_length != model.max_length:
+            raise UserError("a language model has one length: set model.max_length alone")
+        for side in self.architecture.sides:
+            model.variants(side)

@@ -1,0 +1,186 @@
+"""What a config stands for: its vocabulary, data, network and step, and whether they can fit."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import Mesh
+
+from synth_flax.config.run import Config
+from synth_flax.data.sources.tfds import TFDS_PREFIX, prepare_tfds
+from synth_flax.data.token_cache import CACHE_VERSION
+from synth_flax.data.tokenizers.building import build_tokenizer
+from synth_flax.errors import UserError
+from synth_flax.experiment.restoring import saved_vocabulary
+from synth_flax.mesh_axes import FSDP, TENSOR
+from synth_flax.models.networks import Classifier, Network
+from synth_flax.models.parameters import layer_addresses
+from synth_flax.parallel.hardware import GIB, total_on_host
+from synth_flax.parallel.mesh import batch_shards
+from synth_flax.pretrained.locate import open_model
+from synth_flax.runs.checkpoints import latest_checkpoint
+from synth_flax.runs.saved import SavedModel
+from synth_flax.synthesizers.base import TABLE
+from synth_flax.synthesizers.registry import parse_variant
+from synth_flax.tasks.datasets import TaskSources, TrainingSet, Vocabulary
+from synth_flax.tasks.evaluation_set import EvaluationSet
+from synth_flax.tasks.registry import TASKS, task_names
+from synth_flax.tasks.span_masking import SENTINELS
+from synth_flax.training.loss import Distillation
+from synth_flax.training.optimizer import Optimizer
+from synth_flax.training.step import TrainStep
+
+TOKENIZER_SAMPLE_CHARACTERS = 20_000_000
+
+log = logging.getLogger(__name__)
+# A trained table, its gradient, and the optimizer's moments if they are as large.
+_COPIES = {"adamw": 4, "adafactor": 2}
+
+
+def task_sources(config: Config) -> list[TaskSources]:
+    return [TaskSources(TASKS[name](config.data), config.data) for name in task_names(config.task)]
+
+
+def trained_sources(config: Config) -> list[TaskSources]:
+    sources = task_sources(config)
+    return [source for source in sources if not source.task.evaluation_only] or sources
+
+
+def vocabulary_for(config: Config) -> Vocabulary:
+    """The run's own if it has begun, or else that of `init_from`, or one made from its data."""
+    if own := latest_checkpoint(config.workdir):
+        return saved_vocabulary(own)
+    if config.init_from:
+        return inherited_vocabulary(config, open_model(config.init_from))
+    sources, labels = trained_sources(config), _labels(config)
+    share = TOKENIZER_SAMPLE_CHARACTERS // len(sources)
+    tokenizer = build_tokenizer(
+        config.tokenizer,
+        lambda: (text for source in sources for text in source.sample(share)),
+        _sentinels(config),
+    )
+    return Vocabulary(tokenizer, labels)
+
+
+def inherited_vocabulary(config: Config, saved: SavedModel) -> Vocabulary:
+    tokenizer, labels = saved_vocabulary(saved)
+    return Vocabulary(tokenizer, _labels(config, known=labels))
+
+
+def _labels(config: Config, known: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """A trained head stays as long as it knows every label of the data."""
+    if config.architecture is not Classifier:
+        return ()
+    sources = trained_sources(config)
+    labels = {label for source in sources for label in source.labels()}
+    if known and labels <= set(known):
+        return known
+    if len(labels) < 2:
+        raise UserError(f"{sources[0].train} needs at least two labels, and has {list(labels)}")
+    return tuple(sorted(labels))
+
+
+def largest_vocabulary(config: Config) -> int:
+    """The vocabulary's size, or its upper limit if only the data could tell."""
+    if config.tokenizer.kind != "bytes" and config.tokenizer.path is None:
+        return config.tokenizer.vocab_size
+    return build_tokenizer(config.tokenizer, tuple, _sentinels(config)).size
+
+
+def _sentinels(config: Config) -> int:
+    return SENTINELS if "span_corruption" in config.objectives else 0
+
+
+def training_sets(config: Config, vocabulary: Vocabulary) -> list[TrainingSet]:
+    sets = []
+    for source in trained_sources(config):
+        sets.append(source.training_set(vocabulary, config.limits, config.seed))
+        examples, corpus = sets[-1]
+        cut = f"; {corpus.truncated:,} were truncated" if corpus.truncated else ""
+        log.info(f"{source.task.name}: {len(examples):,} training examples{cut}")
+    return sets
+
+
+def evaluation_sets(config: Config, vocabulary: Vocabulary) -> list[EvaluationSet]:
+    return [source.evaluation_set(vocabulary, config.limits) for source in task_sources(config)]
+
+
+def data_record(sets: Sequence[TrainingSet]) -> dict[str, Any]:
+    """What a checkpoint keeps to notice that its training data has changed."""
+    return {"cache_version": CACHE_VERSION, "digests": [data.digest for data in sets]}
+
+
+def mixing_weights(config: Config, sets: Sequence[TrainingSet]) -> list[float]:
+    """As given, or else in proportion to each task's examples up to a cap, as in T5."""
+    given = [source.weight for source in trained_sources(config)]
+    if any(given):
+        return [weight or 1.0 for weight in given]
+    return [min(len(data.examples), config.data.mixing_cap) for data in sets]
+
+
+def build_step(
+    config: Config, vocab_size: int, num_classes: int, teacher: Network | None = None
+) -> TrainStep:
+    train = config.train
+    return TrainStep(
+        config.network(vocab_size, num_classes),
+        Optimizer(config.optimizer, train.steps, train.freeze, config.lora),
+        config.seed,
+        train.accumulation,
+        train.label_smoothing,
+        None if teacher is None else Distillation(config.distill, teacher),
+    )
+
+
+def check_mesh(config: Config, mesh: Mesh) -> None:
+    train, shards = config.train, batch_shards(mesh)
+    if train.batch_size % (multiple := shards * train.accumulation):
+        raise UserError(
+            f"train.batch_size {train.batch_size} must be a multiple of {multiple}: "
+            f"{shards} devices share its rows, times train.accumulation {train.accumulation}"
+        )
+    if config.model.num_heads % config.parallel.tensor:
+        raise UserError(
+            f"parallel.tensor {config.parallel.tensor} does not divide "
+            f"model.num_heads {config.model.num_heads}"
+        )
+    platform = mesh.devices.flat[0].platform
+    if (needed := {"pallas": "tpu", "cudnn": "gpu"}.get(config.model.kernel, platform)) != platform:
+        raise UserError(f"model.kernel={config.model.kernel} needs a {needed.upper()}")
+
+
+def prepare_data(config: Config) -> None:
+    sources = task_sources(config)
+    names = {name for source in sources for name in (source.train, source.eval) if name}
+    for name in sorted(names):
+        if name.startswith(TFDS_PREFIX):
+            prepare_tfds(name)
+    vocabulary = vocabulary_for(config)
+    training_sets(config, vocabulary)
+    evaluation_sets(config, vocabulary)
+
+
+def check_table_memory(config: Config, mesh: Mesh, training: bool) -> None:
+    model, size, needed = config.model, 0, 0
+    optimizer = Optimizer(config.optimizer, config.train.steps, config.train.freeze, config.lora)
+    for layer in layer_addresses(config.network(vocab_size=1, num_classes=0)):
+        table = 4 * model.num_heads * model.length(layer.side) ** 2
+        for part in {"random", "fixed_random"}.intersection(parse_variant(layer.variant(model))):
+            frozen = optimizer.is_frozen((*layer.logits_path("params")[1:], part, TABLE))
+            is_trained = training and part == "random" and not frozen
+            size += table
+            needed += table * (_COPIES[config.optimizer.name] if is_trained else 1)
+    needed //= mesh.shape[FSDP] * mesh.shape[TENSOR]
+    if needed > (memory := device_memory(mesh)):
+        raise UserError(
+            f"the Random tables take {size / GIB:,.1f} GiB, and would need {needed / GIB:,.1f} GiB "
+            f"on a device that has {memory / GIB:,.1f} GiB; use model.attention=factorized_random, "
+            "a shorter model.max_length, or parallel.fsdp over more devices"
+        )
+
+
+def device_memory(mesh: Mesh) -> int:
+    """A host's CPU devices share its memory."""
+    devices = mesh.local_devices
+    share = total_on_host() // len(devices)
+    return int((devices[0].memory_stats() or {}).get("bytes_limit", share))

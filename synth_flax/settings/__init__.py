@@ -1,1 +1,0 @@
-"""Reads YAML files and `key=value` overrides into frozen dataclasses."""

@@ -1,0 +1,129 @@
+"""The tasks that read a user's own files: plain text, labelled text, pairs and dialogues."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from synth_flax.data.records import Layout, Record, listed
+from synth_flax.errors import UserError
+from synth_flax.tasks import scoring, values
+from synth_flax.tasks.task import Example, Metrics, Task, targets_of
+
+
+class PlainText(Task):
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.data.text_column,), text_files="running_text")
+
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        # White space is kept: a record may be a stretch of a longer text.
+        if text := values.field(record, self.data.text_column, str):
+            yield Example(text)
+
+
+class LanguageModeling(PlainText):
+    name = "language_modeling"
+    objective = "language_modeling"
+
+
+class SpanCorruption(PlainText):
+    name = "span_corruption"
+    objective = "span_corruption"
+
+
+class Classification(Task):
+    name = "classification"
+    objective = "classification"
+
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.data.text_column,), optional=(self.data.label_column,))
+
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        yield Example(values.text(record, self.data.text_column), self._label(record))
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        targets = targets_of(examples)
+        return {
+            "accuracy": scoring.accuracy(predictions, targets),
+            "macro_f1": scoring.macro_f1(predictions, targets),
+        }
+
+    def _label(self, record: Record) -> str | None:
+        column = self.data.label_column
+        label = record.fields.get(column)
+        if label is None:
+            return None
+        if isinstance(label, str):
+            return self._named(record, values.text(record, column).strip())
+        if isinstance(label, int | float) and math.isfinite(label):
+            # As the file spells it, so that JSON and CSV agree.
+            return self._named(record, json.dumps(label))
+        raise values.bad_value(record, column, "a name or a number", label)
+
+    def _named(self, record: Record, label: str) -> str:
+        names = self.data.label_names
+        if not names:
+            return label
+        if (name := names.get(values.without_point(label))) is not None:
+            return name
+        if label not in names.values():
+            expected = f"a key or a name in data.label_names ({listed(names)})"
+            raise values.bad_value(record, self.data.label_column, expected, label)
+        return label
+
+
+class TextPairs(Task):
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        yield Example(
+            values.text(record, self.data.source_column),
+            values.optional_text(record, self.data.target_column),
+        )
+
+
+class Translation(TextPairs):
+    name = "translation"
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        score, signature = scoring.sacre_bleu(predictions, targets_of(examples))
+        return {"bleu": score, "bleu_signature": signature}
+
+
+class Summarization(TextPairs):
+    name = "summarization"
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        return {**scoring.rouge(predictions, targets_of(examples))}
+
+
+class Dialogue(TextPairs):
+    name = "dialogue"
+    keep_end = True
+
+    @property
+    def layout(self) -> Layout:
+        return dataclasses.replace(super().layout, text_files="parlai")
+
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        if "turns" not in record.fields:
+            yield from super().examples(record, training)
+            return
+        # Words mark the speakers, since SentencePiece turns a line break into a space.
+        persona = values.texts(record, "persona")
+        history = ["persona:", *persona] if persona else []
+        for number, (utterance, reply) in enumerate(record.fields["turns"], start=1):
+            if not (utterance.strip() and reply.strip()):
+                raise UserError(f"{record.origin}: turn {number} has an empty utterance or reply")
+            history += ["partner:", utterance]
+            yield Example(" ".join(history), reply)
+            history += ["you:", reply]
+
+    def metrics(self, predictions: Sequence[str], examples: Sequence[Example]) -> Metrics:
+        targets = targets_of(examples)
+        return {
+            "bleu1": scoring.bleu(predictions, targets, order=1),
+            "bleu4": scoring.bleu(predictions, targets, order=4),
+            "rougeL": scoring.rouge_l(predictions, targets),
+            "cider": scoring.cider(predictions, targets),
+        }

@@ -1,0 +1,123 @@
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+from synth_flax.config.building import read_config
+from synth_flax.config.records import to_record
+from synth_flax.config.run import Config
+from synth_flax.config.schema import all_keys, from_mapping
+from synth_flax.config.yaml_files import named_configs
+from synth_flax.errors import UserError
+
+
+def from_yaml(tmp_path, text, *overrides):
+    (tmp_path / "mine.yaml").write_text(text, "utf-8", newline="")
+    return read_config(str(tmp_path / "mine.yaml"), overrides)
+
+
+@pytest.mark.parametrize("start, newline", [("", "\n"), ("\ufeff", "\r\n")])
+def test_values_are_read_by_the_type_of_their_field(tmp_path, start, newline):
+    lines = [
+        "optimizer: {learning_rate: 1e-3, clip_norm: null}",
+        "train: {steps: 10_000, batch_size: 1e2}",
+        "model: {scan: yes, remat: no, position_bias: none, attention: [dense, random+dense]}",
+        "data: {prefix: 'translate: ', text_column: no, label_column: 007}",
+    ]
+    config = from_yaml(tmp_path, start + newline.join(lines))
+    assert (config.optimizer.learning_rate, config.optimizer.clip_norm) == (0.001, None)
+    assert (config.train.steps, config.train.batch_size) == (10000, 100)
+    assert (config.model.scan, config.model.remat) == (True, False)
+    assert config.model.variants("decoder") == ("dense", "random+dense") * 2
+    data = config.data
+    assert (data.prefix, data.text_column, data.label_column) == ("translate: ", "no", "007")
+    assert config.workdir == "runs/mine"
+
+
+def test_overrides_beat_the_file_which_beats_what_it_extends(tmp_path):
+    text = "extends: tiny_shakespeare\nseed: 1\ntrain: {steps: 5}"
+    config = from_yaml(
+        tmp_path, text, "seed=2", "data.prefix=a=b: ", "model.attention=dense,random"
+    )
+    assert (config.seed, config.train.steps, config.train.batch_size) == (2, 5, 12)
+    assert config.data.prefix == "a=b: "
+    assert config.model.attention == ("dense", "random")
+
+
+def test_a_file_may_extend_the_named_config_of_its_own_name(tmp_path):
+    (tmp_path / "translation.yaml").write_text("extends: translation")
+    assert read_config(str(tmp_path / "translation.yaml")).task == "translation"
+
+
+def test_new_training_data_drops_the_inherited_evaluation_data():
+    assert read_config("tiny_shakespeare").data.eval is not None
+    assert read_config("tiny_shakespeare", ["data.train=a.txt"]).data.eval is None
+    assert read_config("tiny_shakespeare", ["data.eval=b", "data.train=a"]).data.eval == "b"
+
+
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ("model.atention=dense", "did you mean 'model.attention'"),
+        ("trian.steps=3", "did you mean 'train.steps'"),
+        ("steps=3", "did you mean 'train.steps'"),
+        ("train.learning_rate=1", "did you mean 'optimizer.learning_rate'"),
+        ("model.attention=random+dot_prodcut", "did you mean 'dot_product'"),
+        ("model.size=tiney", "did you mean 'tiny'"),
+        ("task=glue/sst", "did you mean 'glue/sst2'"),
+        ("parallel.mode=pamp", "did you mean 'pmap'"),
+        ("train.steps=2.5", "train.steps must be a whole number"),
+        ("train.batch_size=0", "train.batch_size must be at least 1"),
+        ("model.dropout=1", "model.dropout must be at least 0 and below 1"),
+        ("optimizer.learning_rate=nan", "must be above 0"),
+        ("model.scan=maybe", "true or false"),
+        ("train.steps=", "train.steps needs a value"),
+        ("model=big", "is a section"),
+        ("model.attention=random,dense", "2 variants for a decoder of 3 layers"),
+        ("model.num_heads=3", "does not divide"),
+        ("task=translation+language_modeling", "different kinds of model"),
+        ("parallel.coordinator=localhost:1", "together"),
+        ("steps", "expected key=value"),
+    ],
+)
+def test_a_mistake_gets_one_line(override, message):
+    with pytest.raises(UserError, match=message) as error:
+        read_config("demo", [override])
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("seed: 1\nseed: 2", "line 2: 'seed' is set twice"),
+        ("extends: mine", "circle: mine.yaml → mine.yaml"),
+        ("extends: dmeo", "did you mean 'demo'"),
+        ("model: [", "not valid YAML"),
+        ("- a", "key: value"),
+        ("model: &a {b: *a}", "nested"),
+        ("seed: !!python/object/apply:os.getpid []", "single value"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", named_configs())
+def test_a_saved_config_reads_back_the_same_as_json_and_as_yaml(name, tmp_path):
+    record = to_record(read_config(name, ["init_from=null", "data.label_column=no"]))
+    assert to_record(from_mapping(Config, json.loads(json.dumps(record)))) == record
+    assert to_record(from_yaml(tmp_path, yaml.safe_dump(record))) == record
+
+
+def test_any_override_is_read_or_refused_cleanly():
+    rng, keys = np.random.default_rng(0), list(all_keys(Config))
+    values = ["", "0", "-1", "2", "0.5", "1e999", "nan", "true", "a,b", "[]", "é", "all", "+", "."]
+    refused = 0
+    for _ in range(300):
+        try:
+            read_config("demo", [f"{rng.choice(keys)}={rng.choice(values)}"], needs_origin=False)
+        except UserError:
+            refused += 1
+    assert 50 < refused < 250
