@@ -36,12 +36,22 @@ def test_the_start_of_a_conversion_still_trains(tmp_path):
     np.testing.assert_allclose(logged(run)[4:], expected["later_losses"], atol=1e-3)
 
 
-def test_a_saved_export_opens():
-    run = FIXTURES / "format_1" / "converted"
+@pytest.mark.parametrize(
+    ("name", "export"), [("converted", "export"), ("classifier", "classifier_export")]
+)
+def test_a_saved_export_opens(name, export):
+    run = FIXTURES / "format_1" / name
     expected = json.loads((run / "expected.json").read_text("utf-8"))
-    model = synth_flax.load(run.with_name("export"), [f"data.train={run}/data.txt"])
+    model = synth_flax.load(run.with_name(export), [f"data.train={next(run.glob('data.*'))}"])
     assert model.generate(expected["prompts"]) == expected["outputs"]
     assert model.evaluate()["loss"] == pytest.approx(expected["eval_loss"], abs=1e-4)
+
+
+def test_a_saved_best_checkpoint_opens():
+    run = FIXTURES / "format_1" / "classifier"
+    expected = json.loads((run / "expected.json").read_text("utf-8"))
+    model = synth_flax.load(run / "best", [f"data.train={run}/data.csv"])
+    assert model.evaluate()["loss"] == pytest.approx(expected["best_loss"], abs=1e-4)
 
 
 def test_a_later_format_and_a_damaged_checkpoint_are_named(tmp_path):
