@@ -1,6 +1,8 @@
-"""Starts JAX: joins the other hosts, tunes a CPU's allocator, and caches compiled programs."""
+"""Joins the hosts of a pod and passes values between them, and sets up a command's process."""
 
+import json
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -17,19 +19,38 @@ from synth_flax.parallel.mesh import ParallelConfig
 Item = TypeVar("Item")
 
 
-def start_runtime(config: ParallelConfig) -> None:
-    """Must come before anything else touches a device."""
+def tune_process() -> None:
+    """Tunes a CPU's allocator, and caches compiled programs in the user's cache folder.
+
+    Both last as long as the process, so the commands call this and the library never does.
+    Call it before anything touches a device.
+    """
     keep_freed_memory()
+    if not _compilation_cache():
+        jax.config.update("jax_compilation_cache_dir", _default_compilation_cache())
+
+
+def join_hosts(config: ParallelConfig) -> None:
+    """Joins the other hosts, if the config names any. Call it before anything touches a device.
+
+    It changes the compilation cache only where the config asks for that, or a pod needs it.
+    """
     if not jax.distributed.is_initialized():
         if config.detect_cluster or config.coordinator:
-            _join_hosts(config)
+            _initialize(config)
         elif jax.process_count() > 1:
             raise UserError("this host is one of a pod's; set parallel.detect_cluster=true on each")
-    # Only the lead host writes the cache, so on a pod it must be a folder that all of them see.
-    default = files.cache_root() / "compiled" if jax.process_count() == 1 else "off"
-    cache = config.compilation_cache or jax.config.values["jax_compilation_cache_dir"] or default
-    if cache != "off":
-        jax.config.update("jax_compilation_cache_dir", os.fspath(files.absolute(cache)))
+    if cache := config.compilation_cache:
+        folder = None if cache == "off" else os.fspath(files.absolute(cache))
+        jax.config.update("jax_compilation_cache_dir", folder)
+    elif jax.process_count() > 1 and _compilation_cache() == _default_compilation_cache():
+        # Only the lead host writes the cache, so on a pod it must be a folder that all of them see.
+        jax.config.update("jax_compilation_cache_dir", None)
+
+
+def start_runtime(config: ParallelConfig) -> None:
+    tune_process()
+    join_hosts(config)
 
 
 def is_lead_host() -> bool:
@@ -37,18 +58,32 @@ def is_lead_host() -> bool:
 
 
 def with_progress(items: Sequence[Item], label: str) -> Iterable[Item]:
-    """Shows a bar on the lead host, once the wait is long enough to notice."""
-    return tqdm(items, label, delay=3, leave=False, disable=not is_lead_host())
+    """Shows a bar on the lead host's terminal, once the wait is long enough to notice."""
+    shown = is_lead_host() and sys.stderr.isatty()
+    return tqdm(items, label, delay=3, leave=False, disable=not shown)
 
 
-def from_every_host(number: int) -> list[int]:
-    """Each host's number, the lead's first. All of them must call it."""
+def from_every_host(value: Item) -> list[Item]:
+    """Each host's value after a trip through JSON, the lead's first. All hosts must call it."""
+    encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
     if jax.process_count() == 1:
-        return [number]
-    return multihost_utils.process_allgather(np.int32(number)).tolist()
+        return [json.loads(encoded.tobytes())]
+    longest = int(multihost_utils.process_allgather(np.int32(encoded.size)).max())
+    # Each new size compiles a program, so sizes are rounded up. JSON ignores trailing spaces.
+    size = max(1 << (longest - 1).bit_length(), 1024)
+    padded = np.pad(encoded, (0, size - encoded.size), constant_values=ord(" "))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
-def _join_hosts(config: ParallelConfig) -> None:
+def _compilation_cache() -> str | None:
+    return jax.config.values["jax_compilation_cache_dir"]
+
+
+def _default_compilation_cache() -> str:
+    return os.fspath(files.absolute(files.cache_root() / "compiled"))
+
+
+def _initialize(config: ParallelConfig) -> None:
     address = config.coordinator
     on_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]:"))
     try:

@@ -14,14 +14,13 @@ SCRATCH_PAGES = 2**26 // mmap.PAGESIZE
 COUNT_FAULTS = """
 import resource, statistics, sys, jax
 from synth_flax.cli.main import main
-from synth_flax.parallel import allocator
-from synth_flax.parallel.config import ParallelConfig
-from synth_flax.parallel.hosts import start_runtime
-allocator.free_on_host = lambda: {free_mib} * 2**20
+from synth_flax.parallel import hardware
+from synth_flax.parallel.hosts import tune_process
+hardware.free_on_host = lambda: {free_mib} * 2**20
 if sys.argv[1:]:
     main(standalone_mode=False)
 else:
-    start_runtime(ParallelConfig(compilation_cache="off"))
+    tune_process()
 step, x = jax.jit(lambda x: jax.numpy.sin(x @ x.T) @ x), jax.numpy.ones((4096, 8))
 faults = []
 for _ in range(41):
@@ -41,7 +40,7 @@ recent_glibc = pytest.mark.skipif(
 def faults_in_a_call(free_mib, command=""):
     output = subprocess.check_output(
         [sys.executable, "-c", COUNT_FAULTS.format(free_mib=free_mib), *command.split()],
-        env={"JAX_PLATFORMS": "cpu"},
+        env={"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
     )
     return int(output.split()[-1])
 
