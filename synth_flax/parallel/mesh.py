@@ -4,6 +4,7 @@ A step is `step(state, batch, axis_name) -> (state, metrics)`. Under `pmap` it s
 rows, and must add up over `axis_name`; under `jit` it sees all of them, and `axis_name` is None.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -55,15 +56,35 @@ def build_mesh(config: ParallelConfig, devices: Sequence[Any] | None = None) -> 
     if config.mode == "pmap":
         in_pmap_order = sorted(devices, key=lambda device: device.process_index)
         return Mesh(np.reshape(in_pmap_order, (count, 1, 1)), names, types)
+    # The network between slices is slow, so only the data axis crosses it.
+    slices = count_slices(devices)
+    count //= slices
     fsdp = max(count // tensor, 1) if config.fsdp == "all" else config.fsdp
     if count % (fsdp * tensor):
         raise UserError(
             f"parallel.fsdp × parallel.tensor = {fsdp} × {tensor} does not divide "
-            f"the {count} devices"
+            f"the {count} devices{' of one slice' if slices > 1 else ''}"
         )
     shape = (count // (fsdp * tensor), fsdp, tensor)
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            shape, (slices, 1, 1), devices, allow_split_physical_axes=True
+        )
     return Mesh(grid, names, types)
+
+
+def count_slices(devices: Sequence[Any]) -> int:
+    """Counts TPU slices only. JAX calls each machine of GPUs a slice, but FSDP may span those."""
+    if devices[0].platform != "tpu":
+        return 1
+    sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(set(sizes.values())) > 1:
+        raise UserError(
+            f"the slices must be of one size, but have {sorted(sizes.values())} devices"
+        )
+    return len(sizes)
 
 
 def batch_shards(mesh: Mesh) -> int:
