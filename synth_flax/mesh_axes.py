@@ -32,3 +32,14 @@ def target_platform() -> str:
     device = jax.sharding.get_abstract_mesh().abstract_device
     platform = jax.default_backend() if device is None else device.platform
     return "gpu" if platform in ("cuda", "rocm") else platform
+
+
+def devices_are_known() -> bool:
+    """Whether a layer can hand each device its share of the work, as a Pallas kernel needs.
+
+    Without a mesh, a program that is being traced may yet be spread over several devices.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return jax.device_count() == 1
+    return mesh.are_all_axes_auto or mesh.are_all_axes_manual

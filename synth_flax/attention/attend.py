@@ -15,7 +15,6 @@ from synth_flax.attention.operands import Operands, place
 from synth_flax.attention.tile_softmax import PerExampleSoftmax, SharedSoftmax
 from synth_flax.attention.tiles import attend_whole
 
-# `auto` takes Pallas on a TPU. It never takes cuDNN, whose gradients are unchecked on a GPU.
 Kernel = Literal["auto", "xla", "pallas", "cudnn"]
 
 # The queries of a tile, and the logits that its heads may add up to. A CPU wants tiles that stay
@@ -38,7 +37,7 @@ def attend(
     batch, heads, length, _ = values_BxHxLxD.shape
     platform = mesh_axes.target_platform()
     if kernel == "auto":
-        kernel = "pallas" if platform == "tpu" and length >= flash.TPU_LANES else "xla"
+        kernel = flash.default_kernel(length)
     if logits.ignores_input and mask.starts is None:
         run = functools.partial(_attend_shared, on_cpu=platform == "cpu")
     else:
@@ -47,7 +46,9 @@ def attend(
 
     batch_axes = mesh_axes.usable_axes(mesh_axes.BATCH, batch)
     head_axes = mesh_axes.usable_axes((mesh_axes.TENSOR,), heads)
-    if batch_axes is None and head_axes is None:
+    # Pallas must be inside `shard_map` even if no axis divides the work, which all then repeat.
+    needs_shard_map = kernel == "pallas" and jax.sharding.get_abstract_mesh().auto_axes
+    if batch_axes is None and head_axes is None and not needs_shard_map:
         return run(*arguments)
 
     def spec(array: jax.Array) -> PartitionSpec:

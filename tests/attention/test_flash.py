@@ -60,11 +60,14 @@ def test_pallas_is_passed_over_where_it_would_expand_or_drop_something(name, opt
 
 
 @pytest.mark.parametrize(
-    ("platform", "length", "expected"),
-    [("tpu", 128, True), ("tpu", 64, False), ("gpu", 128, False)],
+    ("platform", "devices", "length", "expected"),
+    [("tpu", 1, 128, True), ("tpu", 1, 64, False), ("gpu", 1, 128, False), ("tpu", 4, 128, False)],
 )
-def test_auto_takes_pallas_for_long_inputs_on_a_tpu(monkeypatch, platform, length, expected):
+def test_auto_takes_pallas_for_long_inputs_on_a_tpu_unless_several_have_no_mesh(
+    monkeypatch, platform, devices, length, expected
+):
     monkeypatch.setattr(mesh_axes, "target_platform", lambda: platform)
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
     layer = make_layer("dense", max_length=128)
     found = harness.primitives(layer.apply, make_variables(layer), make_input(length))
     assert ("pallas_call" in found) == expected
