@@ -3,8 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -73,6 +73,23 @@ def from_every_host(value: Item) -> list[Item]:
     size = max(1 << (longest - 1).bit_length(), 1024)
     padded = np.pad(encoded, (0, size - encoded.size), constant_values=ord(" "))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def on_every_host(action: Callable[[], Item]) -> list[Item]:
+    """Each host's result, as `from_every_host` gives it. If one host fails, all of them raise.
+
+    A host that raised alone would leave the others waiting for it.
+    """
+    try:
+        result = action()
+    except (UserError, OSError) as error:
+        from_every_host([None, str(error)])
+        raise
+    outcomes: list[Any] = from_every_host([result, None])
+    for host, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise UserError(f"on host {host}: {failure}")
+    return [result for result, _ in outcomes]
 
 
 def _compilation_cache() -> str | None:
