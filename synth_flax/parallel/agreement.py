@@ -1,0 +1,63 @@
+"""How the hosts of a pod check that they agree, and fail together so that none waits forever."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from synth_flax.errors import UserError
+from synth_flax.parallel.hosts import from_every_host
+
+Item = TypeVar("Item")
+_MOST_DIFFERENCES_SHOWN = 5
+
+
+class HostFailed(UserError):
+    """Another host failed, and has already told every host."""
+
+
+def gather(value: Item) -> list[Item]:
+    """Each host's JSON value, the lead's first. Raises if a host reports a failure instead."""
+    replies: list[dict[str, Any]] = from_every_host({"value": value})
+    for host, reply in enumerate(replies):
+        if "failure" in reply:
+            raise HostFailed(f"host {host} failed: {reply['failure']}")
+    return [reply["value"] for reply in replies]
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block fails on any host, it fails on all, at their next `gather` or at its end.
+
+    Inside the block, call `gather` before each computation that spans the hosts. A host that
+    waits in such a computation cannot hear of a failure.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, HostFailed) and not hasattr(error, "told_to_hosts"):
+            from_every_host({"failure": str(error) or repr(error)})
+            vars(error)["told_to_hosts"] = True  # An enclosing block must not tell them again.
+        raise
+    gather(None)
+
+
+def require_same(facts: Mapping[str, Any]) -> None:
+    """Refuses, on every host, if any host's facts differ from the lead's."""
+    if jax.process_count() > 1 and (found := differences(gather(dict(facts)))):
+        more = len(found) - _MOST_DIFFERENCES_SHOWN
+        shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + f"; and {more} more" * (more > 0)
+        raise UserError(f"the hosts disagree: {shown}")
+
+
+def differences(facts_by_host: list[dict[str, Any]]) -> list[str]:
+    """Each key that differs, with the first host on which it does."""
+    lead, found = facts_by_host[0], {}
+    for host, facts in enumerate(facts_by_host):
+        for key in lead | facts:
+            own, leads = (json.dumps(each.get(key), ensure_ascii=False) for each in (facts, lead))
+            if own != leads:
+                found.setdefault(key, f"{key} is {own} on host {host}, and {leads} on host 0")
+    return list(found.values())

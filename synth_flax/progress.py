@@ -1,0 +1,35 @@
+"""Progress on standard error: a bar on a terminal, and plain lines in a file or a pipe."""
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """Takes tqdm's options. With `leave=False`, a short wait prints nothing to a log."""
+    if sys.stderr.isatty():
+        return tqdm(items, **options)
+    delay = 0 if options.get("leave", True) else SECONDS_BETWEEN_LINES
+    plain = {"ncols": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1, "delay": delay}
+    return _Lines(items, **options | plain)
+
+
+class _Lines(tqdm):
+    """Prints each state on a line of its own, and never moves the cursor."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:
+            with contextlib.suppress(OSError):  # A log that is full or closed stops no work.
+                print(self, file=self.fp, flush=True)
+        return False
+
+    def close(self) -> None:
+        if not self.disable and self.leave:
+            self.display()
+            self.leave = False  # tqdm would add an empty line.
+        super().close()
