@@ -54,11 +54,44 @@ def tokenizer(request, learned):
 
 
 def test_any_text_survives_and_stays_text(tokenizer):
+    tokenizer = tokenizer.with_options(special_tokens="none")
     rng = random.Random(0)
     texts = ["".join(rng.choices([*AWKWARD, "ᚠ"], k=rng.randrange(12))) for _ in range(1000)]
     for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
         assert tokenizer.decode(ids) == text
         assert ids.dtype == np.int32 and np.all((ids > 1) & (ids < tokenizer.size - 10))
+
+
+def test_one_text_gives_one_array(tokenizer):
+    assert tokenizer.encode("To be").tolist() == tokenizer.encode(["To be"])[0].tolist()
+
+
+@pytest.mark.parametrize(("rule", "read"), [("none", []), ("masks", [-1]), ("all", [-1, 1, 0])])
+def test_prompts_and_data_follow_one_rule(tokenizer, rule, read):
+    text = "the<extra_id_0> cat</s><pad>"
+    saved = json.dumps(tokenizer.with_options(special_tokens=rule).to_json())
+    restored = tokenizer_from_json(json.loads(saved))
+    ids = restored.encode(text).tolist()
+    assert ids == restored.encode_prompt(text).tolist()
+    assert [i for i in ids if i in tokenizer.special_ids] == [i % tokenizer.size for i in read]
+
+
+def test_a_tokenizer_of_the_first_release_reads_data_as_it_did():
+    saved = {"kind": "bytes", "sentinels": 2}
+    restored = tokenizer_from_json(saved)
+    assert len(restored.encode("<extra_id_0>")) == 12
+    assert restored.to_json() == saved
+    assert restored.has_same_ids(build_tokenizer(TokenizerConfig(), never, 2))
+    assert not restored.has_same_ids(ByteTokenizer(3))
+
+
+def test_ids_that_frame_a_text():
+    plain = ByteTokenizer(2)
+    assert (plain.bos_id, plain.unknown_id, plain.mask_id, plain.end_ids) == (None, None, 259, (1,))
+    framed = plain.with_options(bos_id=0, other_end_ids=[258])
+    ids = framed.begin(framed.encode("a"))
+    assert ids.tolist() == framed.begin(ids).tolist() == [0, 99]
+    assert framed.decode([*ids, 258]) == "a"
 
 
 def test_text_cut_at_line_ends_gives_the_same_ids(tokenizer):
@@ -163,6 +196,7 @@ def test_a_given_model_keeps_its_own_ids(pad_id, start_id, tmp_path):
     assert (given.size, given.eos_id, given.start_id) == (len(stock) + 4, 2, start_id)
     (ids,) = given.encode(["the  cat 語 walks"])
     assert ids.tolist() == stock.encode("the  cat 語 walks")
+    assert given.unknown_id in ids
     assert given.decode([start_id, *ids, 2]) == stock.decode(ids.tolist())
     expected = [*stock.encode("the"), given.size - 1, *stock.encode("walks")]
     assert given.encode_prompt("the <extra_id_0> walks").tolist() == expected

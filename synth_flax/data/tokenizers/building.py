@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from synth_flax.data.config import TokenizerConfig
-from synth_flax.data.tokenizers.base import ByteTokenizer, Tokenizer
+from synth_flax.data.tokenizers.base import ByteTokenizer, Options, Tokenizer
 from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from synth_flax.data.tokenizers.sentence_piece import (
     FEWEST_PIECES,
@@ -17,6 +17,11 @@ from synth_flax.files import absolute
 
 
 def tokenizer_from_json(saved: dict[str, Any]) -> Tokenizer:
+    options = {key: saved[key] for key in vars(Options()) if key in saved}
+    return _saved_vocabulary(saved).with_options(**options)
+
+
+def _saved_vocabulary(saved: dict[str, Any]) -> Tokenizer:
     if saved["kind"] == HuggingFaceTokenizer.kind:
         return HuggingFaceTokenizer(saved["definition"], saved["eos_id"], saved["start_id"])
     if saved["kind"] == ByteTokenizer.kind:
@@ -31,6 +36,13 @@ def build_tokenizer(
     config: TokenizerConfig, sample: Callable[[], Iterable[str]], sentinels: int
 ) -> Tokenizer:
     """`sample` gives text to learn a vocabulary from, and is called only if one is needed."""
+    tokenizer = _new_vocabulary(config, sample, sentinels)
+    return tokenizer.with_options(special_tokens=config.special_tokens)
+
+
+def _new_vocabulary(
+    config: TokenizerConfig, sample: Callable[[], Iterable[str]], sentinels: int
+) -> Tokenizer:
     if config.path:
         return _read_model(config.path, sentinels)
     if config.kind == "pretrained":

@@ -1,12 +1,15 @@
 """The tokenizers of Hugging Face's own library."""
 
-from collections.abc import Iterable
+import functools
+import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from synth_flax.data.tokenizers.base import Tokenizer
+from synth_flax.data.tokenizers.base import Reader, Tokenizer
+from synth_flax.errors import UserError
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -15,34 +18,66 @@ class HuggingFaceTokenizer(Tokenizer):
     kind = "hugging_face"
 
     def __init__(self, definition: str, eos_id: int, start_id: int) -> None:
-        self._definition = definition
-        self._compiled = compiled = tokenizers.Tokenizer.from_str(definition).compile()
-        size, sentinels = compiled.get_vocab_size(), 0
-        while compiled.token_to_id(f"<extra_id_{sentinels}>") == size - 1 - sentinels:
-            sentinels += 1
-        super().__init__([b""] * (size - sentinels), eos_id, start_id, sentinels)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        special = (self.eos_id, self.start_id)
-        written = [int(i) for i in ids if 0 <= i < self.size and i not in special]
-        return self._compiled.decode(written, skip_special_tokens=False)
+        self.definition = definition
+        parsed = json.loads(definition)
+        self._backend, _ = compile_definition(parsed)
+        ids = self._backend.get_vocab()
+        spellings = [b""] * (max(ids.values()) + 1)
+        for token, number in ids.items():
+            spellings[number] = token.encode()
+        added = parsed.get("added_tokens", [])
+        specials = {each["content"]: ids[each["content"]] for each in added if each["special"]}
+        super().__init__(spellings, specials, eos_id, start_id)
+        model = parsed["model"]
+        if not (model.get("byte_fallback") or is_byte_level(parsed)):
+            self.unknown_id = model.get("unk_id", ids.get(model.get("unk_token")))
 
     def to_json(self) -> dict[str, Any]:
         ids = {"eos_id": self.eos_id, "start_id": self.start_id}
-        return super().to_json() | ids | {"definition": self._definition}
+        return super().to_json() | ids | {"definition": self.definition}
 
-    def _encode(self, text: str) -> np.ndarray:
-        encoding = self._compiled.encode(
-            text,
-            add_special_tokens=False,
-            encode_special_tokens=True,
-            padding=None,
-            truncation=None,
-        )
-        return np.array(encoding.ids, np.int32)
+    def _new_reader(self, special_ids: frozenset[int] | None) -> Reader:
+        definition = json.loads(self.definition)
+        if special_ids is not None:
+            self._leave_only(special_ids, definition)
+        _, encode = compile_definition(definition)
+        return functools.partial(_ids, encode)
 
-    def _trim_before_sentinel(self, text: str) -> str:
-        return text.removesuffix(" ")
+    def _leave_only(self, special_ids: frozenset[int], definition: dict[str, Any]) -> None:
+        """Edits the definition so that text can become these special tokens, and no others."""
+        pieces = definition["model"]["vocab"]
+        for token in definition.get("added_tokens", []):
+            number = self._specials.get(token["content"])
+            if number in special_ids:
+                token["special"] = False
+                # In training, a sentinel's span takes the space before it along.
+                token["lstrip"] |= token["content"].startswith("<extra_id_")
+            elif number is not None and isinstance(pieces, list) and number < len(pieces):
+                # A unigram model would match it as an ordinary piece, but no piece has a space.
+                token["content"] = pieces[number][0] = f"\0 {token['content']}"
 
-    def _spell_ordinary(self, token: int) -> str:
-        return self.decode([token])
+    def _decode(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+
+def compile_definition(definition: dict[str, Any]) -> tuple[Any, Callable[..., Any]]:
+    """The library's tokenizer, and a function that encodes its special tokens as plain text."""
+    text = json.dumps(definition | {"padding": None, "truncation": None})
+    try:
+        backend: Any = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises no narrower class.
+        raise UserError(f"the tokenizer's definition is not valid: {error}") from None
+    # `transformers` holds the library below version 1, which moved this switch.
+    if tokenizers.__version__.startswith("0."):
+        backend.encode_special_tokens = True
+        return backend, backend.encode
+    backend = backend.compile()
+    return backend, functools.partial(backend.encode, encode_special_tokens=True)
+
+
+def is_byte_level(definition: dict[str, Any]) -> bool:
+    return '"ByteLevel"' in json.dumps(definition.get("pre_tokenizer"))
+
+
+def _ids(encode: Callable[..., Any], text: str) -> np.ndarray:
+    return np.array(encode(text, add_special_tokens=False).ids, np.int32)

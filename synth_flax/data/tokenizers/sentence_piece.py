@@ -13,7 +13,7 @@ import sentencepiece
 
 from synth_flax import files
 from synth_flax.data.token_cache import key
-from synth_flax.data.tokenizers.base import Tokenizer
+from synth_flax.data.tokenizers.base import SpelledTokenizer
 from synth_flax.errors import UserError
 
 SPACE_MARK = "\u2581"
@@ -83,13 +83,13 @@ def _sentences(text: str, free_pieces: int) -> list[str]:
     ]
 
 
-class SentencePieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(SpelledTokenizer):
     """Anyone's SentencePiece model, which normalises text as its makers chose."""
 
     kind = "sentencepiece"
 
     def __init__(self, model: bytes, sentinels: int = 0) -> None:
-        self._model = model
+        self.model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         try:
             processor.load_from_serialized_proto(model)
@@ -99,15 +99,19 @@ class SentencePieceTokenizer(Tokenizer):
         if eos_id < 0:
             raise UserError("the SentencePiece model has no end-of-sequence piece (eos_id is -1)")
         spellings = [self._piece_bytes(i) for i in range(processor.get_piece_size())]
-        super().__init__(spellings, eos_id, pad_id if pad_id >= 0 else eos_id, sentinels)
+        special_ids = {eos_id, pad_id, processor.bos_id(), processor.unk_id()} - {-1}
+        specials = {processor.id_to_piece(i): i for i in sorted(special_ids)}
+        super().__init__(spellings, specials, eos_id, pad_id if pad_id >= 0 else eos_id, sentinels)
+        spells_any_text = processor.is_byte(processor.piece_to_id("<0x00>"))
+        self.unknown_id = None if spells_any_text else processor.unk_id()
         self._adds_space = processor.normalize("a").startswith(SPACE_MARK)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        text = super().decode(ids)
+    def _decode(self, ids: list[int]) -> str:
+        text = super()._decode(ids)
         return text.removeprefix(" ") if self._adds_space else text
 
     def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"model": base64.b64encode(self._model).decode()}
+        return super().to_json() | {"model": base64.b64encode(self.model).decode()}
 
     def _encode(self, text: str) -> np.ndarray:
         return np.array(self._processor.encode(text), np.int32)
@@ -115,7 +119,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode_rest(self, text: str) -> np.ndarray:
         return self._encode(text.removeprefix(" ") if self._adds_space else text)
 
-    def _trim_before_sentinel(self, text: str) -> str:
+    def _trim_before_special(self, text: str) -> str:
         # A word's first piece holds the space before it, so in training a span takes that along.
         return text.removesuffix(" ")
 
@@ -146,8 +150,8 @@ class LosslessTokenizer(SentencePieceTokenizer):
         spaced = (_LINE_START.sub(" ", text) for text in texts)
         return cls(learn_vocabulary(spaced, most_ids - sentinels), sentinels)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return super().decode(ids).removeprefix(" ").replace("\n ", "\n")
+    def _decode(self, ids: list[int]) -> str:
+        return super()._decode(ids).removeprefix(" ").replace("\n ", "\n")
 
     def _encode(self, text: str) -> np.ndarray:
         return self._encode_spaced(_LINE_START.sub(" ", text))
