@@ -25,11 +25,11 @@ from synth_flax.config.building import read_config, read_workdir
 from synth_flax.config.records import flat_record, saved_config, without
 from synth_flax.config.run import Config
 from synth_flax.config.yaml_files import override_layer
-from synth_flax.errors import Stopped, UserError
+from synth_flax.errors import Stopped, UserError, explain
 from synth_flax.experiment.trainer import Trainer
 from synth_flax.models.parameters import count_parameters
 from synth_flax.models.shapes import cache_bytes
-from synth_flax.parallel.hosts import is_lead_host, start_runtime
+from synth_flax.parallel.hosts import is_lead_host, join_hosts
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.logs import read_log
 
@@ -59,7 +59,7 @@ def compare(name: str, axes: Sequence[str], overrides: Sequence[str]) -> list[Re
     if not configs:
         raise UserError(results[0].error)
     _require_distinct_attention(points[0], list(configs.values()))
-    start_runtime(next(iter(configs.values())).parallel)
+    join_hosts(next(iter(configs.values())).parallel)
     for result in results:
         if result.status == FAILED:
             log.warning(f"will skip {spelled(result.point)}: {result.error}")
@@ -104,11 +104,9 @@ def _attempt(result: Result, config: Config) -> tuple[Result, Stopped | None]:
         _require_same_run(config)
         trainer = Trainer(config)
         scores = trainer.run()
-    except Stopped:
-        raise
     except Exception as error:  # Divergence, no memory, a user's own task: the next may do better.
-        cause = str(error) if isinstance(error, UserError) else repr(error)
-        log.error(f"failed: {cause}", exc_info=not isinstance(error, UserError | OSError))
+        cause = explain(error) or repr(error)
+        log.error(f"failed: {cause}", exc_info=explain(error) is None)
         return dataclasses.replace(result, status=FAILED, error=cause), None
     finally:
         jax.clear_caches()  # A long grid would keep every run's programs.

@@ -9,9 +9,9 @@ import click
 from synth_flax.cli.command import (
     Command,
     config_and_overrides,
+    echo,
     json_option,
     overrides_argument,
-    task_file_option,
 )
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def benchmark() -> None:
     """Time compiled code on this machine."""
 
 
-@benchmark.command(cls=Command)
+@benchmark.command(cls=Command, tunes_process=False)
 @click.option("--peers", default="flax", type=NAMES, help="flax, jax, torch; or all, or none.")
 @click.option("--width", default=512, type=POSITIVE)
 @click.option("--heads", default=8, type=POSITIVE)
@@ -113,7 +113,7 @@ def layer(**options: Any) -> None:
     _sweep("layer", **options)
 
 
-@benchmark.command(cls=Command)
+@benchmark.command(cls=Command, tunes_process=False)
 @click.argument("config", default="tiny_shakespeare")
 @overrides_argument
 @click.option("--peers", default="all", type=NAMES, help="torch; or all, or none.")
@@ -121,20 +121,18 @@ def layer(**options: Any) -> None:
 @vocab_option
 @packed_option
 @sweep_options()
-@task_file_option
 def train(config: str, overrides: tuple[str, ...], packed: bool, **options: Any) -> None:
     """CONFIG's whole train step, on made-up tokens: by default its attention and dot_product."""
     overrides += ("data.packing=true",) if packed else ()
     _sweep("train", config=_read(config, overrides, needs_origin=False), **options)
 
 
-@benchmark.command(cls=Command)
+@benchmark.command(cls=Command, tunes_process=False)
 @click.argument("config", default="tiny_shakespeare")
 @overrides_argument
 @click.option("--steps", default=32, type=POSITIVE, help="New tokens in each timed run.")
 @vocab_option
 @sweep_options()
-@task_file_option
 def decode(config: str, overrides: tuple[str, ...], **options: Any) -> None:
     """Greedy steps of CONFIG's language model, with --length tokens in its cache."""
     _sweep("decode", config=_read(config, overrides, needs_origin=False), **options)
@@ -146,7 +144,6 @@ def decode(config: str, overrides: tuple[str, ...], **options: Any) -> None:
 @click.option("--repeats", default=15, type=POSITIVE, help="Stretches of train.log_every steps.")
 @json_option
 @output_option
-@task_file_option
 def run(config: str, overrides: tuple[str, ...], repeats: int, **output: Any) -> None:
     """What input and logging add to the step, in a real training run of CONFIG."""
     from synth_flax.benchmark.overhead import measure_overhead
@@ -171,7 +168,7 @@ def _sweep(
     from synth_flax.benchmark.request import Request
     from synth_flax.parallel.hardware import keep_freed_memory
 
-    # As in training. It holds for the whole process, and so for the peers too.
+    # A sweep tunes the allocator itself, since that can be turned off. The peers gain from it too.
     options["keeps_memory"] = keep_memory and keep_freed_memory()
     request = Request(**{key: options.pop(key) for key in Request.__annotations__})
     report = getattr(request, name)(**options)
@@ -183,6 +180,6 @@ def _sweep(
 
 
 def _show(report: "Report", as_json: bool, output: Path | None) -> None:
-    click.echo(report.json() if as_json else report.table())
+    echo(report.json() if as_json else report.table())
     if output:
         output.write_text(report.json() + "\n")

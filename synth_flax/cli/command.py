@@ -1,46 +1,90 @@
-"""What every subcommand shares: logging, errors as one line, and printing results."""
+"""What every subcommand shares: plugins, setting the process up, errors as one line, printing."""
 
+import contextlib
 import logging
-import runpy
+import re
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 from tabulate import tabulate
 
-from synth_flax.errors import Stopped, UserError
+from synth_flax.errors import Stopped, explain
+
+# Control characters other than tab and newline, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Command(click.Command):
-    """Results go to standard output; progress and errors to standard error."""
+    """Takes `--plugin`. Results go to standard output; progress and errors to standard error."""
+
+    def __init__(self, *arguments: Any, tunes_process: bool = True, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.tunes_process = tunes_process
+        plugin = click.Option(
+            ["--plugin", "--task-file", "plugins"],
+            multiple=True,
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            help="Import this Python file first, to register variants or tasks; may be repeated.",
+        )
+        self.params.append(plugin)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from synth_flax.parallel.hosts import is_lead_host
-
-        logger, handler = logging.getLogger("synth_flax"), logging.StreamHandler(sys.stderr)
-        logger.handlers, logger.propagate = [handler], False
-        handler.addFilter(lambda _: is_lead_host())
-        logger.setLevel(logging.INFO)
         try:
-            for path in ctx.params.pop("task_files", ()):
-                runpy.run_path(path)
-            return super().invoke(ctx)
-        except (UserError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            with _logging_to_standard_error():
+                self._set_up(ctx.params.pop("plugins"))
+                return super().invoke(ctx)
         except Stopped as stop:
             click.echo(stop, err=True)
             ctx.exit(stop.exit_code)
+        except click.UsageError as error:
+            raise click.UsageError(printable(error.format_message()), ctx) from error
+        except Exception as error:
+            if (message := explain(error)) is None:
+                raise
+            raise click.ClickException(printable(message)) from error
+
+    def _set_up(self, plugins: tuple[Path, ...]) -> None:
+        from synth_flax.parallel.hosts import tune_process
+
+        if self.tunes_process:
+            tune_process()
+        for path in {path.resolve(): path for path in plugins}.values():
+            from synth_flax.plugins import import_plugin
+
+            import_plugin(path)
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextlib.contextmanager
+def _logging_to_standard_error() -> Iterator[None]:
+    from synth_flax.parallel.hosts import is_lead_host
+
+    logger, handler = logging.getLogger("synth_flax"), logging.StreamHandler(sys.stderr)
+    handler.addFilter(lambda _: is_lead_host())
+    handler.setFormatter(_PrintableFormatter())
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
 
 
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-task_file_option = click.option(
-    "--task-file",
-    "task_files",
-    multiple=True,
-    type=click.Path(exists=True, dir_okay=False),
-    help="Run this Python file first, to register tasks of your own.",
-)
+
+
+def task_file_option(command: Any) -> Any:
+    return command
 
 
 def config_and_overrides(config: str, overrides: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
@@ -50,14 +94,27 @@ def config_and_overrides(config: str, overrides: tuple[str, ...]) -> tuple[str, 
     return str(click.get_current_context().command.params[0].default), (config, *overrides)
 
 
-def print_results(results: dict[str, Any], as_json: bool = False) -> None:
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey, such as the escape that starts a code.
+
+    They are spelled as JSON does, so a line of JSON keeps its meaning.
+    """
+    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def echo(text: str, newline: bool = True) -> None:
+    """Prints a result, on the lead host alone. Every command prints through this."""
     from synth_flax.parallel.hosts import is_lead_host
-    from synth_flax.runs.logs import to_json
 
     if is_lead_host():
-        rows = [(key, show(value)) for key, value in results.items()]
-        table = tabulate(rows, tablefmt="plain", disable_numparse=True)
-        click.echo(to_json(results) if as_json else table)
+        click.echo(printable(text), nl=newline)
+
+
+def print_results(results: dict[str, Any], as_json: bool = False) -> None:
+    from synth_flax.runs.logs import to_json
+
+    rows = [(key, show(value)) for key, value in results.items()]
+    echo(to_json(results) if as_json else tabulate(rows, tablefmt="plain", disable_numparse=True))
 
 
 def show(value: Any) -> str:

@@ -6,14 +6,13 @@ import click
 from tabulate import tabulate
 
 from synth_flax.cli.benchmark import benchmark
-from synth_flax.cli.command import Command, task_file_option
+from synth_flax.cli.command import Command
 from synth_flax.cli.inference import evaluate, generate
 from synth_flax.cli.models import compare, convert, export, inspect
 from synth_flax.cli.training import plan, prepare, train
 
 
 @click.command("list", cls=Command)
-@task_file_option
 def list_names() -> None:
     """Show the attention variants, model sizes, tasks, configs and pretrained models."""
     from synth_flax.config.yaml_files import named_configs

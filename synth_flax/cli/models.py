@@ -6,7 +6,7 @@ import re
 import click
 from tabulate import tabulate
 
-from synth_flax.cli.command import Command, json_option, overrides_argument, show, task_file_option
+from synth_flax.cli.command import Command, json_option, overrides_argument, show
 
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what OUT holds.")
 
@@ -17,7 +17,6 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what 
 @overrides_argument
 @overwrite_option
 @json_option
-@task_file_option
 def convert(
     model: str, out: str, overrides: tuple[str, ...], overwrite: bool, as_json: bool
 ) -> None:
@@ -46,7 +45,6 @@ def convert(
 @click.argument("out")
 @overrides_argument
 @overwrite_option
-@task_file_option
 def export(model: str, out: str, overrides: tuple[str, ...], overwrite: bool) -> None:
     """Write MODEL to the folder OUT as safetensors, with its config, tokenizer and a model card."""
     from synth_flax.experiment import exporting
@@ -72,7 +70,6 @@ def _folder(out: str) -> str:
     metavar="KEY=A,B",
     help="A key and its values; may be repeated. Brackets keep a list together: a,[a,b].",
 )
-@task_file_option
 def compare(config: str, overrides: tuple[str, ...], axes: tuple[str, ...]) -> None:
     """Train CONFIG with every combination of values, and write tables and plots to workdir.
 
@@ -102,7 +99,6 @@ def compare(config: str, overrides: tuple[str, ...], axes: tuple[str, ...]) -> N
     show_default=True,
     help="How many to read from FILE or from the evaluation data.",
 )
-@task_file_option
 def inspect(
     arguments: tuple[str, ...],
     output: str,

@@ -8,14 +8,12 @@ from synth_flax.cli.command import (
     json_option,
     overrides_argument,
     print_results,
-    task_file_option,
 )
 
 
 @click.command(cls=Command)
 @click.argument("config", default="demo")
 @overrides_argument
-@task_file_option
 def train(config: str, overrides: tuple[str, ...]) -> None:
     """Train a model; run it again to resume. CONFIG is a YAML file, or a name from `list`."""
     from synth_flax.config.building import read_config
@@ -27,7 +25,6 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
 @click.command(cls=Command)
 @click.argument("config")
 @overrides_argument
-@task_file_option
 def prepare(config: str, overrides: tuple[str, ...]) -> None:
     """Build CONFIG's missing TFDS data sets, and tokenise its data into the cache."""
     from synth_flax.config.building import read_config
@@ -41,7 +38,6 @@ def prepare(config: str, overrides: tuple[str, ...]) -> None:
 @overrides_argument
 @click.option("--topology", required=True, help="The TPU slice, such as v5e:4x4.")
 @json_option
-@task_file_option
 def plan(config: str, overrides: tuple[str, ...], topology: str, as_json: bool) -> None:
     """Compile CONFIG's train step for a TPU pod that isn't there, and see whether it fits."""
     from synth_flax.benchmark.planning import plan_training
