@@ -1,14 +1,20 @@
-"""Paths that may be local or in a bucket (`gs://`)."""
+"""Paths that may be local or in a bucket (`gs://`), and writes that appear whole or not at all."""
 
 import contextlib
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
+from typing import Any
 
+import filelock
 from etils import epath
 
 from synth_flax.errors import UserError
+
+# `whole_folder` works in a folder with this ending, beside the one that it writes.
+UNFINISHED = ".synth-flax-unfinished"
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -16,12 +22,30 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    """Every path that may be in a bucket is made here, so that it is read in one way."""
+    name = os.fspath(path)
+    if name.startswith("gs://"):
+        from synth_flax.buckets import BucketPath  # Slow to import.
+
+        return BucketPath(name)
+    try:
+        return epath.Path(name if is_remote(name) else os.path.abspath(os.path.expanduser(name)))
+    except KeyError:  # etils knows no such scheme.
+        raise UserError(f"cannot open {name}; give a local path, or gs://BUCKET/PATH") from None
 
 
 def is_within(path: epath.Path, folder: epath.Path) -> bool:
     real, real_folder = (os.path.realpath(each) for each in (path, folder))
     return os.path.commonpath([real, real_folder]) == real_folder
+
+
+def read_range(path: Any, start: int, stop: int) -> bytes:
+    """Gives fewer bytes if the file ends first. In a bucket it is one request."""
+    if hasattr(path, "read_range"):
+        return path.read_range(start, stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -33,12 +57,15 @@ def write_whole(path: epath.Path, content: bytes) -> None:
     try:
         partial.write_bytes(content)
         partial.replace(path)
+    except OSError as error:  # A full disk's error names no file.
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
 def require_free(path: epath.Path, overwrite: bool, replaceable: Collection[str]) -> None:
     """Even when asked to overwrite, refuses a folder with entries other than `replaceable`."""
+    _undo_killed_write(path)
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file, and not a folder")
     names = {entry.name for entry in path.iterdir()} if path.exists() else set()
@@ -50,22 +77,88 @@ def require_free(path: epath.Path, overwrite: bool, replaceable: Collection[str]
 
 @contextlib.contextmanager
 def whole_folder(path: epath.Path) -> Iterator[epath.Path]:
-    """Yields a local folder to fill, which takes the place of `path` only if all goes well."""
-    path = epath.Path(os.path.realpath(path))
-    partial, replaced = (path.with_name(f".{path.name}.{uuid.uuid4().hex}") for _ in range(2))
-    partial.mkdir(parents=True)
+    """Yields a folder to fill, which takes the place of `path` only if all goes well.
+
+    A process that is killed leaves the `UNFINISHED` folder in plain view, and the next write to
+    the same path clears it away.
+    """
     try:
-        yield partial
-        if path.exists():
-            path.rename(replaced)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        if replaced.exists() and not path.exists():
-            replaced.rename(path)
-        shutil.rmtree(replaced, ignore_errors=True)
+        with (_swapped_in_bucket if is_remote(path) else _swapped_on_disk)(path) as folder:
+            yield folder
+    except OSError as error:
+        raise UserError(f"could not write {path} ({error.strerror or error})") from error
 
 
 def cache_root() -> epath.Path:
     """Where tokens and compiled programs are kept between runs."""
     return absolute(os.environ.get("SYNTH_FLAX_CACHE", "~/.cache/synth_flax"))
+
+
+@contextlib.contextmanager
+def _swapped_in_bucket(path: epath.Path) -> Iterator[epath.Path]:
+    if os.fspath(path).count("/") < 3:
+        raise UserError(f"{path} is a whole bucket; name a folder in it")
+    new = path.with_name(path.name + UNFINISHED)
+    new.rmtree(missing_ok=True)
+    try:
+        yield new
+    except BaseException:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            new.rmtree(missing_ok=True)
+        raise
+    # From here on `new` is whole, and stays so until all of it has been copied.
+    path.rmtree(missing_ok=True)
+    new.rename(path)
+
+
+@contextlib.contextmanager
+def _swapped_on_disk(path: epath.Path) -> Iterator[epath.Path]:
+    _undo_killed_write(path)
+    path, work = _real_and_unfinished(path)
+    work.mkdir(parents=True, exist_ok=True)
+    with _lock_if_free(work) as locked:
+        if not locked:
+            raise UserError(f"another command is writing {path}")
+        try:
+            (work / "new").mkdir()
+            yield work / "new"
+            if path.exists():
+                path.rename(work / "old")
+            (work / "new").rename(path)
+        finally:
+            _clear_away(path, work)
+    # Earlier releases worked in hidden folders, which a killed command left behind.
+    for hidden in glob.glob(glob.escape(f"{path.parent}/.{path.name}.") + "[0-9a-f]" * 32):
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _undo_killed_write(path: epath.Path) -> None:
+    if is_remote(path):
+        return
+    path, work = _real_and_unfinished(path)
+    if work.is_dir():
+        with _lock_if_free(work) as locked:
+            if locked:
+                _clear_away(path, work)
+
+
+def _clear_away(path: epath.Path, work: epath.Path) -> None:
+    """Between the two renames, both the old folder and the new one are in `work`."""
+    if (work / "old").exists() and (work / "new").exists():
+        os.rename(work / "old", path)  # It fails, and so keeps both, if `path` has been filled.
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _real_and_unfinished(path: epath.Path) -> tuple[epath.Path, epath.Path]:
+    real = os.path.realpath(path)
+    return epath.Path(real), epath.Path(real + UNFINISHED)
+
+
+@contextlib.contextmanager
+def _lock_if_free(folder: epath.Path) -> Iterator[bool]:
+    """The system releases the lock however the process ends."""
+    with contextlib.ExitStack() as stack:
+        lock = filelock.FileLock(os.fspath(folder / "lock"), timeout=0)
+        with contextlib.suppress(filelock.Timeout):
+            stack.enter_context(lock)
+        yield lock.is_locked

@@ -1,0 +1,153 @@
+"""Paths in Google Cloud Storage, always through gcsfs. `files.absolute` makes them.
+
+etils' own `gs://` paths switch to TensorFlow's file library whenever it is installed, cache their
+listings, and answer "not a folder" when a request fails. Orbax keeps the type of the path that it
+is given, so it reads and writes through this class too.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, Self
+
+import aiohttp
+from etils import epath
+from etils.epath import gpath, stat_utils
+from gcsfs import core
+
+# A request that is silent for this long has failed, and is sent again.
+TIMEOUT_SECONDS = 60
+REQUESTS_AT_ONCE = 16
+
+
+class _FileSystem(core.GCSFileSystem):
+    async def _call(self, *arguments: Any, **options: Any) -> Any:
+        """gcsfs retries a request for half a minute, and then raises one of many kinds of error."""
+        try:
+            return await super()._call(*arguments, **options)
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and str(error).startswith("Forbidden"):
+                raise  # gcsfs knows this one by its text, and tries a listing instead.
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise ConnectionError(errno.EIO, f"a request to the bucket failed: {cause}") from error
+
+
+@functools.cache
+def file_system() -> _FileSystem:
+    # TensorStore, which moves a checkpoint's arrays, would wait for a silent connection for ever.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(TIMEOUT_SECONDS))
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
+    timeout = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
+    # Other hosts write to the same folders, so no listing stays true.
+    return _FileSystem(use_listings_cache=False, requests_timeout=timeout)
+
+
+class BucketPath(gpath.PosixGPath):
+    """A flat bucket has only objects. A folder exists while some object's name starts with it."""
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def stat(self) -> stat_utils.StatResult:
+        info = self._ask(file_system().info)
+        changed = int(info["mtime"].timestamp()) if info.get("mtime") else 0
+        return stat_utils.StatResult(info["type"] == "directory", info["size"], changed)
+
+    def iterdir(self) -> Iterator[Self]:
+        # Some tools mark a folder with an empty object, which is listed under the folder's name.
+        return (path for path in self._paths(self._ask(file_system().ls)) if path != self)
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return self._paths((self / pattern)._ask(file_system().glob))
+
+    def open(self, mode: str = "r", *, encoding: str | None = None, **options: Any) -> IO[Any]:
+        if "b" not in mode:
+            options["encoding"] = encoding or "utf-8"
+        return self._ask(file_system().open, mode, **options)
+
+    def read_bytes(self) -> bytes:
+        return self._ask(file_system().cat_file)
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        return self._ask(file_system().cat_file, start, stop)
+
+    def write_bytes(self, data: bytes) -> int:
+        try:
+            self._ask(file_system().pipe_file, data)
+        except FileNotFoundError:
+            raise OSError(errno.ENXIO, "there is no such bucket", os.fspath(self)) from None
+        return len(data)
+
+    def write_text(self, data: str, encoding: str | None = None, errors: str | None = None) -> int:
+        return self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
+
+    def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
+        """A folder appears with its first object."""
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        try:
+            self._ask(file_system().rm_file)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+
+    def rmtree(self, missing_ok: bool = False) -> None:
+        _for_each(self._objects(missing_ok), _delete)
+
+    def rename(self, target: epath.PathLike) -> Self:
+        """Copies every object before it deletes any, so that an interruption loses nothing."""
+        new, old, names = type(self)(target), self._name(), self._objects(missing_ok=False)
+        copy = file_system().cp_file
+        _for_each(names, lambda name: copy(name, new._name() + name.removeprefix(old)))
+        _for_each(names, _delete)
+        return new
+
+    replace = rename
+
+    def _kind(self) -> str | None:
+        try:
+            return self._ask(file_system().info)["type"]
+        except FileNotFoundError:
+            return None
+
+    def _objects(self, missing_ok: bool) -> list[str]:
+        names = self._ask(file_system().find)
+        if not names and not missing_ok:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(self))
+        return names
+
+    def _ask(self, request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Makes a request about this path, whose errors name it as those of a local file do."""
+        try:
+            return request(self._name(), *arguments, **options)
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+        except ConnectionError as error:
+            raise ConnectionError(error.errno, error.strerror, str(self)) from error
+
+    def _name(self) -> str:
+        return os.fspath(self).removeprefix("gs://")
+
+    def _paths(self, names: Iterable[str]) -> Iterator[Self]:
+        return (type(self)(f"gs://{name}") for name in names)
+
+
+def _delete(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # An earlier try may have deleted it.
+        file_system().rm_file(name)
+
+
+def _for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(action, names))

@@ -1,0 +1,1 @@
+from tests.buckets.fixtures import bucket, bucket_server  # noqa: F401

@@ -1,0 +1,100 @@
+"""Paths in a bucket act as local ones do, and a failed request is never an answer."""
+
+import pickle
+import random
+
+import pytest
+from etils.epath import gpath
+
+from synth_flax import files
+from synth_flax.errors import UserError
+
+pytestmark = pytest.mark.pod
+
+
+@pytest.fixture(autouse=True)
+def with_tensorflow(monkeypatch):
+    """Any path that etils would serve itself now fails, as it tries to import TensorFlow."""
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: True)
+
+
+def tree(folder):
+    if folder.is_file():
+        return folder.read_bytes()
+    return {path.name: tree(path) for path in folder.iterdir()}
+
+
+def test_a_bucket_and_a_disk_agree_after_the_same_changes(bucket, tmp_path):
+    rng = random.Random(0)
+    names = ["a/4/x", "a/4/deep/naïve y", "a/40/x", "a/lr=[1]/x", "b/x"]
+    contents = {name: rng.randbytes(rng.randrange(9, 99)) + b"\r" for name in names} | {"b/e": b""}
+    seen = []
+    for root in map(files.absolute, [tmp_path, bucket.url("root")]):
+        for name, content in contents.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            files.write_whole(root / name, content)
+        (root / "a/4").rename(root / "b/4.1")
+        (root / "a/lr=[1]").rmtree()
+        (root / "none").rmtree(missing_ok=True)
+        with pytest.raises(FileNotFoundError, match=f"{root}/none"):
+            (root / "none").read_bytes()
+        with (root / "b/x").open("rb") as file:
+            assert file.readable() and file.seek(3) == 3 and file.read(4) == contents["b/x"][3:7]
+        assert files.read_range(root / "b/x", 5, 999) == contents["b/x"][5:]
+        assert (root / "b/x").stat().length == len(contents["b/x"])
+        assert pickle.loads(pickle.dumps(root / "b/x")).read_bytes() == contents["b/x"]
+        assert sorted(root.glob("*/*/x")) == [root / "a/40/x", root / "b/4.1/x"]
+        assert not (root / "a/4").exists() and not (root / "b/x").is_dir()
+        seen.append(tree(root))
+    assert seen[0] == seen[1]
+
+
+def test_what_another_host_writes_is_seen_at_once(bucket):
+    folder = files.absolute(bucket.url("run"))
+    bucket.put("run/", b"")  # As TensorFlow marks a folder.
+    assert list(folder.iterdir()) == [] and not (folder / "new").exists()
+    bucket.put("run/new", b"1")
+    assert list(folder.iterdir()) == [folder / "new"] and (folder / "new").exists()
+
+
+QUESTIONS = {
+    "exists": lambda path: path.exists(),
+    "is_dir": lambda path: path.parent.is_dir(),
+    "is_file": lambda path: path.is_file(),
+    "iterdir": lambda path: list(path.parent.iterdir()),
+    "glob": lambda path: list(path.parent.glob("*")),
+    "read": lambda path: path.read_text(),
+    "write": lambda path: path.write_text("b"),
+}
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_a_failed_request_is_sent_again_and_is_then_an_error(bucket, question):
+    bucket.put("run/a", b"a")
+    path = files.absolute(bucket.url("run/a"))
+    fault = bucket.fail(times=3)
+    assert QUESTIONS[question](path) and fault.hits == 3
+    bucket.fail()
+    with pytest.raises(ConnectionError, match=r"A planted fault, 503.*gs://emulated/run"):
+        QUESTIONS[question](path)
+
+
+def test_a_silent_connection_is_given_up_and_is_then_an_error(bucket, monkeypatch):
+    from synth_flax import buckets
+
+    buckets.file_system()  # This sets TensorStore's timeout, which stays as it is.
+    monkeypatch.setattr(buckets, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(buckets, "file_system", buckets.file_system.__wrapped__)
+    bucket.put("a", b"a")
+    bucket.fail(status=None, times=1)
+    assert files.absolute(bucket.url("a")).read_bytes() == b"a"
+    bucket.fail(status=None)
+    with pytest.raises(ConnectionError, match=r"Timeout.*gs://emulated/a"):
+        files.absolute(bucket.url("a")).is_dir()
+
+
+def test_a_wrong_bucket_or_scheme_is_named(bucket):
+    with pytest.raises(OSError, match=r"no such bucket.*gs://other/a"):
+        files.write_whole(files.absolute("gs://other/a"), b"")
+    with pytest.raises(UserError, match="cannot open gcs://a/b; give a local path, or gs://"):
+        files.absolute("gcs://a/b")
