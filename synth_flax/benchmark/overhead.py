@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 import jax
 
@@ -21,6 +20,7 @@ from synth_flax.benchmark.report import Report
 from synth_flax.benchmark.sweep import own_variant
 from synth_flax.config.run import Config
 from synth_flax.errors import UserError
+from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import MODES
 
 
@@ -53,11 +53,6 @@ class _Turns:
         self.batches.append(batch)
         return step(state, batch)
 
-    def read(self, read: Callable[[], Any]) -> Any:
-        with self.loading:
-            pass
-        return read()
-
     def _lap(self, state: Any) -> float:
         jax.block_until_ready(state)
         before, self.started = self.started, time.perf_counter()
@@ -69,27 +64,35 @@ def measure_overhead(config: Config, repeats: int) -> Report:
     if find_spec("grain") is None:
         raise UserError("benchmark run reads real data, which needs Grain: pip install grain")
     from synth_flax.data.loader import Schedule
-    from synth_flax.experiment import trainer
+    from synth_flax.experiment.trainer import Trainer
 
     steps, warm_ups = config.train.log_every, 1
     turns = _Turns(steps, warm_ups + repeats)
     last = max(config.train.steps, steps * turns.stretches + 1)
     train = dataclasses.replace(
-        config.train, steps=last, eval_every=last, checkpoint_every=last, profile_steps=0
+        config.train,
+        steps=last,
+        eval_every=last,
+        checkpoint_every=last,
+        profile_steps=0,
+        resume_from=None,
     )
     mode: Any = MODES[config.parallel.mode]
-    step, read = mode.step, Schedule.read
 
-    def step_in_turns(self: Any, state: Any, batch: Any) -> Any:
-        return turns.step(step.__get__(self), state, batch)
+    class StepInTurns(mode):
+        def step(self, state: Any, batch: Any) -> Any:
+            return turns.step(super().step, state, batch)
 
-    with (
-        tempfile.TemporaryDirectory() as workdir,
-        mock.patch.object(mode, "step", step_in_turns),
-        mock.patch.object(Schedule, "read", lambda *given: turns.read(lambda: read(*given))),
-        contextlib.suppress(_Finished),
-    ):
-        trainer.train(dataclasses.replace(config, workdir=workdir, train=train))
+    class ReadInTurns(Schedule):
+        def read(self, *arguments: Any) -> Any:
+            with turns.loading:  # This waits for a replay to end.
+                pass
+            return super().read(*arguments)
+
+    join_hosts(config.parallel)
+    with tempfile.TemporaryDirectory() as workdir, contextlib.suppress(_Finished):
+        throwaway = dataclasses.replace(config, workdir=workdir, train=train)
+        Trainer(throwaway, mode=StepInTurns, schedule=ReadInTurns).run()
 
     real, bare = turns.real[warm_ups:], turns.bare[warm_ups:]
     overheads = [a / b - 1 for a, b in zip(real, bare, strict=True)]

@@ -1,6 +1,7 @@
 """Reads a saved model or a run's whole state into its shards, to go on with or to start from."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,12 +21,14 @@ from synth_flax.models.parameters import Path
 from synth_flax.models.shapes import initial_variables
 from synth_flax.parallel.mesh import replicated
 from synth_flax.pretrained.locate import open_model
-from synth_flax.runs.checkpoints import Checkpoint
-from synth_flax.runs.saved import Damaged, SavedModel, newest_whole
+from synth_flax.runs.checkpoints import Checkpoint, latest_checkpoint
+from synth_flax.runs.saved import Damaged, SavedModel, newest_whole, unreadable
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.training.optimizer import Optimizer
 from synth_flax.training.step import TrainState, abstract_state, abstract_variables, shardings
 from synth_flax.transfer.weights import Transfer
+
+log = logging.getLogger(__name__)
 
 
 def saved_vocabulary(saved: SavedModel) -> Vocabulary:
@@ -34,11 +37,40 @@ def saved_vocabulary(saved: SavedModel) -> Vocabulary:
         return Vocabulary(tokenizer, tuple(saved.record["labels"]))
     except KeyError as error:
         raise Damaged(saved.path, f"its record lacks {error}") from error
+    except Exception as error:  # Each tokenizer's library raises its own kinds.
+        raise unreadable(saved.path, error) from error
 
 
 def saved_network(saved: SavedModel) -> Network:
     tokenizer, labels = saved_vocabulary(saved)
     return saved_config(saved).network(tokenizer.size, len(labels))
+
+
+def checkpoint_to_start_from(newest: Checkpoint | None, config: Config) -> Checkpoint | None:
+    """The run's newest checkpoint, unless `train.resume_from` asks for an earlier one.
+
+    A command that is restarted must not go back each time. So the key has no effect once the run
+    has saved a checkpoint under the same key and the same optimizer settings.
+    """
+    step, workdir = config.train.resume_from, config.workdir
+    before = saved_config(newest) if newest else None
+    if step is None:
+        return newest
+    if before and (before.train.resume_from, before.optimizer) == (step, config.optimizer):
+        log.info(f"train.resume_from={step} has been followed, so the newest checkpoint is used")
+        return newest
+    found = latest_checkpoint(workdir, before=step + 1)
+    if step and (found is None or found.step != step):
+        advice = f"the one before it is at step {found.step}" if found else "0 starts over"
+        raise UserError(f"train.resume_from: {workdir} has no checkpoint at step {step}; {advice}")
+    if newest and before and found is None:
+        if "conversion" in newest.lineage:
+            raise UserError(
+                f"{workdir} no longer has its converted weights; convert into another folder"
+            )
+        if before.init_from and not config.init_from:
+            raise UserError(f"to start {workdir} over, set init_from={before.init_from} again")
+    return found
 
 
 def restore_variables(saved: SavedModel, network: Network, mesh: Mesh) -> Variables:
@@ -121,11 +153,11 @@ class Origin:
         saved = open_model(name)
         own, before = saved_vocabulary(saved), saved_network(saved)
         network = student.network(vocabulary.tokenizer.size, len(vocabulary.labels))
-        ids, teacher_ids = (
-            (type(net), net.vocab_size, words.tokenizer.to_json(), words.labels)
+        kind, teacher_kind = (
+            (type(net), net.vocab_size, words.labels)
             for net, words in [(network, vocabulary), (before, own)]
         )
-        if ids != teacher_ids:
+        if kind != teacher_kind or not own.tokenizer.has_same_ids(vocabulary.tokenizer):
             raise UserError(
                 f"distill.teacher {name} must be the student's kind of model, "
                 "with the same tokenizer and labels"

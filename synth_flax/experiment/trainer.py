@@ -1,82 +1,155 @@
-"""Sets a run up, fresh or resumed, and trains it to its last step."""
+"""Builds a run's parts from its config, starts or resumes it, and hands it to the loop."""
 
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from synth_flax.config.records import (
     checkpoint_to_resume,
-    is_finished,
+    flat_record,
     model_record,
     saved_config,
     select,
+    without,
 )
 from synth_flax.config.run import Config
+from synth_flax.data.examples import slices
 from synth_flax.data.loader import Schedule, load_batches
 from synth_flax.errors import UserError, require_known
 from synth_flax.experiment import parts
-from synth_flax.experiment.parts import check_table_memory
-from synth_flax.experiment.restoring import Origin, restore_state, restore_variables
+from synth_flax.experiment.restoring import (
+    Origin,
+    checkpoint_to_start_from,
+    restore_state,
+    restore_variables,
+    saved_vocabulary,
+)
 from synth_flax.inference.evaluation import evaluate, metric_names
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.flops import training_flops
 from synth_flax.models.networks import Variables
-from synth_flax.models.parameters import count_parameters, map_parameters
-from synth_flax.parallel.hosts import start_runtime
+from synth_flax.models.parameters import count_parameters
+from synth_flax.parallel.agreement import failing_together, gather, require_same, software
+from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import MODES, build_mesh, local_rows
 from synth_flax.pretrained.locate import open_model
-from synth_flax.runs.checkpoints import Checkpoint
+from synth_flax.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from synth_flax.runs.folder import RunFolder, claimed
 from synth_flax.runs.saved import newest_whole
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
-from synth_flax.training.loop import Loop, StopRequests
+from synth_flax.training.loop import Callback, Loop
 from synth_flax.training.step import TrainState, abstract_state, create_state, shardings
+from synth_flax.training.stopping import Diverged, Plateau, StopRequests
 from synth_flax.transfer.weights import summarise
 
+# Hosts may differ in these keys. For a path, what it holds is compared instead.
+_EACH_HOSTS_OWN = (
+    *("parallel.process_id", "parallel.coordinator", "parallel.compilation_cache"),
+    *("workdir", "init_from", "distill.teacher", "tokenizer.path", "train.trackers"),
+    *("data.cache_dir", "data.root", "data.train", "data.eval", "data.*.train", "data.*.eval"),
+)
 log = logging.getLogger(__name__)
 
 
-def train(config: Config) -> Metrics:
+def train(config: Config, callbacks: Sequence[Callback] = ()) -> Metrics:
     """Returns the scores of the last step."""
-    start_runtime(config.parallel)
-    return Trainer(config).run()
+    join_hosts(config.parallel)
+    return Trainer(config, callbacks).run()
+
+
+def require_same_config(config: Config) -> None:
+    """Refuses, on every host, if the hosts differ in their config or their software."""
+    if jax.process_count() > 1:
+        require_same(software() | without(flat_record(config), _EACH_HOSTS_OWN))
 
 
 class Trainer:
-    """Making one checks the config and prepares the data. Only `run` writes to the workdir."""
+    """Making one checks the config and prepares the data. Only `run` writes to the workdir.
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.stop = config, StopRequests()
-        self.mesh = build_mesh(config.parallel)
-        parts.check_mesh(config, self.mesh)
-        check_table_memory(config, self.mesh, training=True)
+    `schedule` decides which examples make up each batch, and `mode` spreads the step over the
+    devices. Either can be replaced by a class with the same arguments.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        callbacks: Sequence[Callback] = (),
+        *,
+        schedule: Callable[..., Schedule] = Schedule,
+        mode: Callable[..., Any] | None = None,
+    ) -> None:
+        self.config, self.callbacks, self.stop = config, callbacks, StopRequests()
+        with failing_together():
+            require_same_config(config)
+            self.mesh = build_mesh(config.parallel)
+            parts.check_mesh(config, self.mesh)
+            parts.check_table_memory(config, self.mesh, training=True)
+            self._find_start()
+            self._build_step(mode or MODES[config.parallel.mode])
+            self._read_data(schedule)
+            if jax.process_count() > 1:
+                require_same(self._inputs())
+
+    def run(self) -> Metrics:
+        config = self.config
+        with claimed(config.workdir, self.newest):
+            resumed, state = self._first_state()
+            step, notes = (resumed.step, resumed.record) if resumed else (None, {})
+            folder = RunFolder(config.workdir, self.record | self._teacher_record(resumed, state))
+            folder.set_aside_after(step, self.going_back)
+            if ending := self._why_finished(resumed):
+                log.info(f"{config.workdir} {ending}")
+                return self._evaluate(state, last=True)
+            self._announce(resumed)
+            try:
+                with (
+                    folder.opened(
+                        step, config.train.keep_checkpoints, bool(config.train.keep_best)
+                    ),
+                    contextlib.closing(self._batches(resumed)) as batches,
+                ):
+                    return self._loop(folder, batches, _plateau(notes)).run(state, step or 0)
+            except Diverged as error:
+                raise UserError(f"{error}. {self._way_back(error.sound_step)}") from error
+
+    def _find_start(self) -> None:
+        """Finds the checkpoint or the model to start from, its vocabulary, and any teacher."""
+        config, self.origin, self.teacher = self.config, None, None
         self.newest = checkpoint_to_resume(config)
-        self.vocabulary = vocabulary = parts.vocabulary_for(config)
-
-        self.origin = self.teacher = teacher = None
-        if config.init_from and not self.newest:
-            self.origin = Origin.for_run(open_model(config.init_from), config, vocabulary)
+        self.start = checkpoint_to_start_from(self.newest, config)
+        self.going_back = self.start is not self.newest
+        if self.start:
+            self.start, self.vocabulary = newest_whole(self.start, saved_vocabulary)
+        else:
+            self.vocabulary = parts.vocabulary_for(config)
+            if config.init_from:
+                self.origin = Origin.for_run(open_model(config.init_from), config, self.vocabulary)
         if config.distill.teacher:
-            self.teacher = Origin.for_teacher(config.distill.teacher, config, vocabulary)
-            teacher = self.teacher.transfer.after
-        sizes = vocabulary.tokenizer.size, len(vocabulary.labels)
-        self.step = parts.build_step(config, *sizes, teacher)
-        network, optimizer = self.step.network, self.step.optimizer
-        self.abstract = abstract_state(network, optimizer, self.mesh, teacher)
-        self._check_what_is_trained()
-        self.mode = MODES[config.parallel.mode](self.step, self.mesh, shardings(self.abstract))
-        self.predictor = Predictor(
-            network, vocabulary.tokenizer, self.mesh, config.train.rows_at_once
-        )
+            self.teacher = Origin.for_teacher(config.distill.teacher, config, self.vocabulary)
 
-        sets = parts.training_sets(config, vocabulary)
-        self.schedule = Schedule(
+    def _build_step(self, mode: Callable[..., Any]) -> None:
+        config, (tokenizer, labels) = self.config, self.vocabulary
+        teacher = self.teacher.transfer.after if self.teacher else None
+        self.step = parts.build_step(config, tokenizer.size, len(labels), teacher)
+        network = self.step.network
+        self.abstract = abstract_state(network, self.step.optimizer, self.mesh, teacher)
+        self._check_what_is_trained()
+        self.mode = mode(self.step, self.mesh, shardings(self.abstract))
+        self.predictor = Predictor(network, tokenizer, self.mesh, config.train.rows_at_once)
+
+    def _read_data(self, schedule: Callable[..., Schedule]) -> None:
+        config, start = self.config, self.start
+        sets = parts.training_sets(config, self.vocabulary)
+        self.schedule = schedule(
             tasks=[data.examples for data in sets],
             weights=parts.mixing_weights(config, sets),
             limits=config.limits,
@@ -85,30 +158,33 @@ class Trainer:
             buckets=config.data.buckets,
             packing=config.data.packing,
         )
-        self.evaluation_sets = parts.evaluation_sets(config, vocabulary)
+        self.evaluation_sets = parts.evaluation_sets(config, self.vocabulary)
         _check_scoring(config, self.evaluation_sets)
-        record = model_record(config, vocabulary, self._lineage())
-        self.folder = RunFolder(config, record | {"data": parts.data_record(sets)})
+        self.record = model_record(config, self.vocabulary, self._lineage())
+        self.record["data"] = parts.data_record(sets)
+        if start and not start.is_start and start.record["data"] != self.record["data"]:
+            raise UserError(
+                f"cannot resume {config.workdir}: its training data has changed, or the part "
+                "that is held out. Put it back, or fine-tune with init_from in another workdir"
+            )
 
-    def run(self) -> Metrics:
-        workdir = self.config.workdir
-        self.folder.check_data(self.newest)
-        with claimed(workdir, self.newest):
-            resumed, state = self._first_state()
-            first = resumed.step if resumed else 0
-            with self.folder.opened(resumed, state):
-                if is_finished(resumed, self.config):
-                    log.info(f"{workdir} is already at step {first}; raise train.steps to go on")
-                    return self._evaluate(state, last=True)
-                self._announce(first)
-                with contextlib.closing(self._batches(resumed)) as batches:
-                    return self._loop(batches).run(state, first)
+    def _inputs(self) -> dict[str, Any]:
+        """What this host has read, in a form that can be compared with the other hosts'."""
+        return {
+            "the digest of data.train": _digest(self.record["data"]),
+            "the digest of data.eval": [_digest_of_tokens(data) for data in self.evaluation_sets],
+            "the digest of the tokenizer": _digest(self.record["tokenizer"]),
+            "the list of labels": self.record["labels"],
+            "the checkpoint to resume in workdir": self.start and self.start.step,
+            "the digest of init_from": self.origin and _digest_of_model(self.origin),
+            "the digest of distill.teacher": self.teacher and _digest_of_model(self.teacher),
+        }
 
     def _check_what_is_trained(self) -> None:
-        optimizer, newest = self.step.optimizer, self.newest
+        optimizer, start = self.step.optimizer, self.start
         params = self.abstract.variables["params"]
         # A run that is already stacked keeps the optimizer state that it has.
-        if not newest or newest.is_start or not saved_config(newest).model.scan:
+        if not start or start.is_start or not saved_config(start).model.scan:
             optimizer.check_stacks(params)
         optimizer.check_freeze(params)
         new = self.origin.transfer.new if self.origin else []
@@ -121,51 +197,87 @@ class Trainer:
         if idle:
             log.warning(f"new, yet frozen by train.freeze or lora.rank: {summarise(idle)}")
 
-    def _loop(self, batches: Any) -> Loop:
-        train, network = self.config.train, self.step.network
-        flops = functools.cache(functools.partial(training_flops, network, train.batch_size))
-        return Loop(train, self.folder, batches, self.mode.step, self._evaluate, flops, self.stop)
-
     def _lineage(self) -> dict[str, Any]:
-        if self.newest:
-            return self.newest.lineage
+        if self.start:
+            return self.start.lineage
         return select(self.origin.saved.lineage, ["base_model"]) if self.origin else {}
 
     def _first_state(self) -> tuple[Checkpoint | None, TrainState]:
+        """Also returns the checkpoint that was read, which is an earlier one after damage."""
         resumed, seed = None, self.config.seed
-        if self.newest:
-            resumed, state = newest_whole(self.newest, self._restore)
-        else:
-            state = self._start(self.origin.variables(self.mesh, seed) if self.origin else None)
-        teacher = self.teacher.variables(self.mesh, seed) if self.teacher else None
+        with failing_together():
+            if self.start:
+                resumed, state = newest_whole(self.start, self._restore)
+            else:
+                state = self._create(self.origin and self.origin.variables(self.mesh, seed))
+            teacher = self.teacher and self.teacher.variables(self.mesh, seed)
         return resumed, dataclasses.replace(state, teacher=teacher)
 
     def _restore(self, checkpoint: Checkpoint) -> TrainState:
         if checkpoint.is_start:
-            return self._start(restore_variables(checkpoint, self.step.network, self.mesh))
+            return self._create(restore_variables(checkpoint, self.step.network, self.mesh))
         return restore_state(checkpoint, self.step.network, self.step.optimizer, self.mesh)
 
-    def _start(self, variables: Variables | None) -> TrainState:
+    def _create(self, variables: Variables | None) -> TrainState:
         step = self.step
         return create_state(step.network, step.optimizer, step.seed, self.abstract, variables)
 
-    def _announce(self, first: int) -> None:
-        params, is_frozen = self.abstract.variables["params"], self.step.optimizer.is_frozen
+    def _teacher_record(self, resumed: Checkpoint | None, state: TrainState) -> dict[str, int]:
+        """Checkpoints keep the teacher's checksum, so that a run notices if it has changed."""
+        before = resumed.record.get("teacher") if resumed else None
+        if state.teacher is None:
+            if before is not None and not self._why_finished(resumed):
+                log.warning("this run had a distill.teacher, and now goes on without one")
+            return {}
+        now = gather(int(checksum(state.teacher)))[0]
+        if before not in (None, now):
+            raise UserError(
+                f"cannot resume {self.config.workdir}: the weights of its teacher, "
+                f"{self.config.distill.teacher}, have changed. Set distill.teacher=null to go on "
+                "without one"
+            )
+        return {"teacher": now}
+
+    def _why_finished(self, resumed: Checkpoint | None) -> str | None:
+        train = self.config.train
+        if resumed is None or resumed.is_start:
+            return None
+        if resumed.step >= train.steps:
+            return f"is already at step {resumed.step}; raise train.steps to go on"
+        if _plateau(resumed.record).has_lasted(train.metric, train.early_stopping):
+            return f"stopped early at step {resumed.step}; raise train.early_stopping to go on"
+        return None
+
+    def _announce(self, resumed: Checkpoint | None) -> None:
         if self.origin:
             for line in self.origin.transfer.report():
                 log.info(f"{self.config.init_from}: {line}")
-        total = count_parameters(params)
-        frozen = count_parameters(map_parameters(lambda p, x: x if is_frozen(p) else None, params))
-        trained = f" ({total - frozen:,} trained)" if frozen else ""
+        params = self.abstract.variables["params"]
+        total, trained = map(count_parameters, (params, self.step.optimizer.trained(params)))
+        size = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
         devices = f"{self.mesh.size} × {jax.devices()[0].device_kind}"
-        start = f"resuming from step {first}" if first else "starting"
-        log.info(f"{total:,} parameters{trained} on {devices}; {start} in {self.config.workdir}")
+        start = f"resuming from step {resumed.step}" if resumed and resumed.step else "starting"
+        log.info(f"{size} on {devices}; {start} in {self.config.workdir}")
 
     def _batches(self, resumed: Checkpoint | None) -> Any:
         size = self.config.train.batch_size
         put = functools.partial(self.mode.put_batch, batch_size=size)
         place = resumed.record.get("data_place") if resumed else None
         return load_batches(self.schedule, local_rows(self.mesh, size), place, put)
+
+    def _loop(self, folder: RunFolder, batches: Any, plateau: Plateau) -> Loop:
+        train, network = self.config.train, self.step.network
+        return Loop(
+            config=train,
+            store=folder,
+            batches=batches,
+            take_step=self.mode.step,
+            evaluate=self._evaluate,
+            flops=functools.cache(functools.partial(training_flops, network, train.batch_size)),
+            stop=self.stop,
+            callbacks=self.callbacks,
+            plateau=plateau,
+        )
 
     def _evaluate(self, state: TrainState, last: bool) -> Metrics:
         # Generating is slow, so it waits for the end unless it picks the best checkpoint.
@@ -176,6 +288,22 @@ class Trainer:
         sets, labels = self.evaluation_sets, self.vocabulary.labels
         return evaluate(self.predictor, variables, sets, labels, decode).metrics
 
+    def _way_back(self, sound_step: int) -> str:
+        """The newest checkpoint may be finite and yet ruined, and would only fail again."""
+        advice = "Run again with a lower optimizer.learning_rate"
+        if latest_checkpoint(self.config.workdir) is None:
+            return f"Nothing was saved. {advice}"
+        sound = latest_checkpoint(self.config.workdir, before=sound_step + 1)
+        where = "goes back to the last sound checkpoint" if sound else "starts over"
+        return (
+            f"{advice} and train.resume_from={sound.step if sound else 0}, which {where} and "
+            "moves any later checkpoints to damaged/"
+        )
+
+
+def _plateau(record: dict[str, Any]) -> Plateau:
+    return Plateau(**record.get("plateau", {}))
+
 
 def _check_scoring(config: Config, sets: Sequence[EvaluationSet]) -> None:
     for source, data in zip(parts.task_sources(config), sets, strict=True):
@@ -184,5 +312,22 @@ def _check_scoring(config: Config, sets: Sequence[EvaluationSet]) -> None:
                 f"{source.eval or source.train}: the evaluation data of {data.task.name} "
                 f"has no {data.task.target_field}"
             )
-    if best := config.train.best_metric:
-        require_known("metric in train.keep_best", best, metric_names(sets))
+    if config.train.keep_best:
+        require_known("metric in train.keep_best", config.train.metric, metric_names(sets))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _digest_of_model(origin: Origin) -> str:
+    return _digest([origin.saved.step, origin.saved.record.get("checksums")])
+
+
+def _digest_of_tokens(data: EvaluationSet) -> str:
+    digest = hashlib.sha256()
+    for examples in slices(data.examples, 2**12):
+        for pair in examples.read(np.arange(len(examples))):
+            for ids in (pair.source, pair.decoder):
+                digest.update(np.append(ids, -1).astype(np.int32).tobytes())
+    return digest.hexdigest()[:12]

@@ -1,8 +1,11 @@
 """How the hosts of a pod check that they agree, and fail together so that none waits forever."""
 
 import contextlib
+import hashlib
+import importlib.metadata
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +15,11 @@ from synth_flax.parallel.hosts import from_every_host
 
 Item = TypeVar("Item")
 _MOST_DIFFERENCES_SHOWN = 5
+# These decide the compiled program, the order of the data, or what a checkpoint holds.
+_LIBRARIES = (
+    *("jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint"),
+    *("numpy", "grain", "sentencepiece", "tokenizers"),
+)
 
 
 class HostFailed(UserError):
@@ -50,6 +58,18 @@ def require_same(facts: Mapping[str, Any]) -> None:
         more = len(found) - _MOST_DIFFERENCES_SHOWN
         shown = "; ".join(found[:_MOST_DIFFERENCES_SHOWN]) + f"; and {more} more" * (more > 0)
         raise UserError(f"the hosts disagree: {shown}")
+
+
+def software() -> dict[str, str]:
+    """The libraries' versions, and a digest of our own code, which can change within a version."""
+    code = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(path.read_bytes())
+    facts = {"the digest of synth_flax's code": code.hexdigest()[:12]}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            facts[f"the version of {name}"] = importlib.metadata.version(name)
+    return facts
 
 
 def differences(facts_by_host: list[dict[str, Any]]) -> list[str]:

@@ -10,27 +10,23 @@ from typing import Any
 
 import filelock
 import jax
-import jax.numpy as jnp
 import yaml
 from etils import epath
 
 from synth_flax import files
-from synth_flax.config.records import is_finished
-from synth_flax.config.run import Config
 from synth_flax.errors import UserError
-from synth_flax.parallel.hosts import from_every_host, is_lead_host
+from synth_flax.parallel.agreement import failing_together, gather
+from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.runs.checkpoints import (
     Checkpoint,
     CheckpointWriter,
-    checksum,
     latest_checkpoint,
+    place_aside,
     set_aside_after,
 )
 from synth_flax.runs.logs import LOG, MetricsLog
 from synth_flax.runs.saved import Damaged
 from synth_flax.tasks.task import Metrics
-from synth_flax.training.loop import diverged
-from synth_flax.training.step import TrainState
 
 SHARING_PATIENCE_SECONDS = 15
 LOCK, MARKER = ".lock", ".hosts"
@@ -41,25 +37,25 @@ _IN_EVERY_FULL_CONFIG = {"task", "workdir", "seed", "init_from", "model", "paral
 
 @contextlib.contextmanager
 def claimed(workdir: str, newest: Checkpoint | None) -> Iterator[None]:
-    """Makes sure, on every host, that the folder is this run's alone and that all see it."""
+    """Makes sure that no other run is using the folder, and that every host sees it."""
     path, ticket = files.absolute(workdir), 0
     with contextlib.ExitStack() as stack:
-        if is_lead_host() and _lock(path, stack) and latest_checkpoint(path) == newest:
-            ticket = 1 + secrets.randbelow(2**30)
-            if jax.process_count() > 1:
-                (path / MARKER).write_text(str(ticket))
-        ticket = from_every_host(ticket)[0]
-        if not ticket:
-            raise UserError(f"another run is using {workdir}; set another workdir")
-        if jax.process_count() > 1 and not all(from_every_host(_appears(path / MARKER, ticket))):
-            raise UserError(f"workdir {workdir} must be a folder that all hosts share")
+        with failing_together():
+            if is_lead_host():
+                if not _lock(path, stack) or latest_checkpoint(path) != newest:
+                    raise UserError(f"another run is using {workdir}; set another workdir")
+                if jax.process_count() > 1:
+                    ticket = secrets.randbelow(2**30)
+                    (path / MARKER).write_text(str(ticket))
+            ticket = gather(ticket)[0]
+            if jax.process_count() > 1 and not _appears(path / MARKER, ticket):
+                raise UserError(f"workdir {workdir} must be a folder that all hosts share")
         yield
 
 
 def require_replaceable(path: epath.Path, overwrite: bool) -> None:
-    """The folder must be empty or, with `overwrite`, a local run that nothing is using."""
-    can_swap = not files.is_remote(path) and jax.process_count() == 1
-    files.require_free(path, overwrite, RUN_FILES if can_swap else ())
+    """The folder must be empty or, with `overwrite`, a run that nothing is using."""
+    files.require_free(path, overwrite, RUN_FILES)
     with contextlib.ExitStack() as stack:
         if (path / LOCK).exists() and not _lock(path, stack):
             raise UserError(f"another run is using {path}; choose another folder")
@@ -77,7 +73,7 @@ def _lock(folder: epath.Path, stack: contextlib.ExitStack) -> bool:
 
 
 def _appears(path: epath.Path, ticket: int) -> bool:
-    """A network's file system may show another host's write late."""
+    """Waits for the lead host's marker, which a network file system may show late."""
     for _ in range(SHARING_PATIENCE_SECONDS):
         with contextlib.suppress(OSError):
             if path.read_text() == str(ticket):
@@ -87,42 +83,48 @@ def _appears(path: epath.Path, ticket: int) -> bool:
 
 
 class RunFolder:
-    """Every host saves its shards; the lead host alone writes the rest."""
+    """Every host saves its shards of a checkpoint, and the lead host alone writes the rest.
 
-    def __init__(self, config: Config, record: dict[str, Any]) -> None:
-        self.path = files.absolute(config.workdir)
-        self._config = config
+    `record` goes into each checkpoint. Its `config` is also written to `config.yaml`.
+    """
+
+    def __init__(self, workdir: str, record: dict[str, Any]) -> None:
+        self.path = files.absolute(workdir)
+        self.best_scores: Metrics = {}
         self._record = record
+        self._log: MetricsLog | None = None
 
-    def check_data(self, resumed: Checkpoint | None) -> None:
-        if resumed and not resumed.is_start and resumed.record["data"] != self._record["data"]:
-            raise UserError(
-                f"cannot resume {self._config.workdir}: its training data has changed, or the part "
-                "that is held out. Put it back, or fine-tune with init_from in another workdir"
-            )
+    def set_aside_after(self, step: int | None, going_back: bool) -> None:
+        """Moves the checkpoints after `step`, or all if it is None, to `damaged/`.
+
+        After a crash the run repeats its steps exactly, so a later best checkpoint stays valid.
+        A run that goes back or starts over will take other steps, so its later best moves too.
+        """
+        last, best = -1 if step is None else step, self.path / "best"
+        with failing_together():
+            if is_lead_host():
+                if going_back and (self.path / LOG).exists():  # The later rows will be dropped.
+                    (self.path / LOG).copy(place_aside(self.path, LOG))
+                if going_back or step is None:
+                    set_aside_after(best, last)
+                _set_aside_if_damaged(best)
+                set_aside_after(self.path, last)
 
     @contextlib.contextmanager
-    def opened(self, resumed: Checkpoint | None, state: TrainState) -> Iterator[None]:
-        """`resumed` is the checkpoint that `state` came from; any later one was damaged."""
-        self._check_teacher(resumed, state)
-        if resumed and is_lead_host():
-            set_aside_after(self.path, resumed.step)
-            _set_aside_if_damaged(self.path / "best")
-        elif is_lead_host() and self._config.train.keep_best:
-            # Left by a run that died before its first checkpoint, and that may be another model.
-            set_aside_after(self.path / "best", step=-1)
-        from_every_host(0)  # No host lists the checkpoints before that is done.
+    def opened(self, step: int | None, keep: int, keep_best: bool) -> Iterator[None]:
+        """Opens the log and the checkpoint writers, for a run that resumes after `step`."""
         with contextlib.ExitStack() as stack:
-            self._log = self._best_writer = None
-            if is_lead_host() and not is_finished(resumed, self._config):
-                _write_config(self.path / "config.yaml", self._record["config"])
-                self._log = MetricsLog(self.path, resumed.step if resumed else None)
-                stack.callback(self._log.close)
-            self._writer = CheckpointWriter(self.path, self._config.train.keep_checkpoints)
+            with failing_together():
+                if is_lead_host():
+                    _write_config(self.path / "config.yaml", self._record["config"])
+                    self._log = MetricsLog(self.path, step)
+                    stack.callback(self._log.close)
+                    if keep_best and (best := latest_checkpoint(self.path / "best")):
+                        self.best_scores = best.record["metrics"]
+                self.best_scores = gather(self.best_scores)[0]
+            self._writer = CheckpointWriter(self.path, keep)
             stack.callback(self._writer.close)
-            if self._config.train.keep_best:
-                best = latest_checkpoint(self.path / "best") if resumed else None
-                self._best_metrics = best.record["metrics"] if best else {}
+            if keep_best:
                 self._best_writer = CheckpointWriter(self.path / "best", keep=1)
                 stack.callback(self._best_writer.close)
             yield
@@ -131,38 +133,19 @@ class RunFolder:
         if self._log is not None:
             self._log.write(step, row)
 
-    def save(self, step: int, state: TrainState, place: dict[str, int]) -> None:
-        if not _all_finite(state):
-            raise diverged(step, "the update overflowed the weights")
-        record = {**self._record, "data_place": place}
-        self._writer.save(step, record, variables=state.variables, optimizer=state.optimizer)
+    def save(self, step: int, notes: dict[str, Any], **trees: Any) -> None:
+        self._writer.save(step, self._record | notes, **trees)
 
-    def save_if_best(self, step: int, state: TrainState, metrics: Metrics) -> None:
-        name = self._config.train.best_metric
-        if name is None or self._best_writer is None:
-            return
-        sign = -1 if self._config.train.best_is_a_loss else 1
-        best = self._best_metrics.get(name)
-        if best is None or sign * float(metrics[name]) > sign * best:
-            self._best_metrics = metrics
-            self._writer.wait()
-            record = {**self._record, "metrics": metrics}
-            self._best_writer.save(step, record, variables=state.variables)
-            # Whole before the run's own checkpoint passes this step, after which it cannot recur.
-            self._best_writer.wait()
+    def save_best(self, step: int, scores: Metrics, variables: Any) -> None:
+        self.best_scores = scores
+        self._writer.wait()
+        self._best_writer.save(step, self._record | {"metrics": scores}, variables=variables)
+        # Once a regular checkpoint passes this step, a resumed run will never score it again.
+        # So the best checkpoint must be complete first.
+        self._best_writer.wait()
 
-    def _check_teacher(self, resumed: Checkpoint | None, state: TrainState) -> None:
-        if state.teacher is None:
-            if resumed and "teacher" in resumed.record and not is_finished(resumed, self._config):
-                log.warning("this run had a distill.teacher, and now goes on without one")
-            return
-        self._record["teacher"] = now = int(checksum(state.teacher))
-        if resumed and resumed.record.get("teacher", now) != now:
-            raise UserError(
-                f"cannot resume {self._config.workdir}: the weights of its teacher, "
-                f"{self._config.distill.teacher}, have changed. Set distill.teacher=null to go on "
-                "without one"
-            )
+    def profile(self) -> contextlib.AbstractContextManager[None]:
+        return jax.profiler.trace(os.fspath(self.path / "tensorboard"))
 
 
 def _write_config(path: epath.Path, config: dict[str, Any]) -> None:
@@ -191,8 +174,3 @@ def _set_aside_if_damaged(folder: epath.Path) -> None:
     except Damaged as damage:
         log.warning(damage)
         set_aside_after(folder, step=-1)
-
-
-@jax.jit
-def _all_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

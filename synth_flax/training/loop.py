@@ -1,34 +1,82 @@
-"""The loop: steps, and between them logging, scoring, saving and stopping."""
+"""The loop: it takes steps, and between them it logs, scores, saves and decides when to stop."""
 
 import contextlib
 import dataclasses
-import math
-import os
-import signal
-import threading
+import logging
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 import jax
-from jax.experimental import multihost_utils
-from tqdm import tqdm
+import jax.numpy as jnp
+import numpy as np
 
-from synth_flax.config.run import TrainConfig
 from synth_flax.data.encoding import Shape
-from synth_flax.errors import Stopped, UserError
+from synth_flax.errors import Stopped
+from synth_flax.parallel.agreement import failing_together, gather
 from synth_flax.parallel.hardware import CHIPS
 from synth_flax.parallel.hosts import is_lead_host
-from synth_flax.runs.folder import RunFolder
+from synth_flax.progress import progress_bar
+from synth_flax.ranges import Count, Natural, Rate
 from synth_flax.tasks.task import Metrics
 from synth_flax.training.step import StepMetrics, TrainState
+from synth_flax.training.stopping import Health, Plateau, StopRequests, improves, is_a_loss
 
 # The device always has this many steps queued. A longer queue would delay the save on SIGTERM.
 STEPS_AHEAD = 4
+# It gets each logged row, and stops the run by returning True.
+Callback = Callable[[Metrics], object]
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    steps: Natural = 1000
+    batch_size: Count = 32
+    accumulation: Count = 1
+    label_smoothing: Rate = 0.0
+    freeze: tuple[str, ...] = ()
+    log_every: Count = 50
+    eval_every: Count = 500
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 3
+    keep_best: str | None = None
+    early_stopping: Count | None = None
+    resume_from: Natural | None = None
+    trackers: tuple[Literal["wandb", "trackio"], ...] = ()
+    profile_steps: Natural = 0
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(self.batch_size // self.accumulation, 1)
+
+    @property
+    def metric(self) -> str:
+        """The score that picks the best checkpoint, and that early stopping watches."""
+        return (self.keep_best or "loss").removeprefix("eval/")
+
+    @property
+    def best_is_a_loss(self) -> bool:
+        return is_a_loss(self.metric)
+
+
+class Store(Protocol):
+    """Where the loop sends what it makes. `runs.folder.RunFolder` keeps it in the workdir."""
+
+    best_scores: Metrics
+
+    def log(self, step: int, row: Metrics) -> None: ...
+    def save(self, step: int, notes: dict[str, Any], **trees: Any) -> None: ...
+    def save_best(self, step: int, scores: Metrics, variables: Any) -> None: ...
+    def profile(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Meter:
-    def __init__(self) -> None:
+    """Holds the steps' metrics on the device until a row is due, and times the steps."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
         self._pending: list[tuple[int, StepMetrics, int]] = []
         self.restart_clock()
 
@@ -46,9 +94,7 @@ class Meter:
         seconds = time.perf_counter() - self._started
         self._pending = []
         for step, metrics, _ in steps:
-            loss, norm = metrics.loss, metrics.gradient_norm
-            if not (math.isfinite(loss) and math.isfinite(norm)):
-                raise diverged(step, f"the loss is {loss:.4g} and its gradient {norm:.4g}")
+            self._health.check(step, metrics.loss, metrics.gradient_norm)
         if not steps:
             return {}
         last, timed = steps[-1][1], steps[timed_from:]
@@ -65,133 +111,137 @@ class Meter:
         return row
 
 
-def diverged(step: int, symptom: str) -> UserError:
-    return UserError(
-        f"training is not finite at step {step}: {symptom}. Nothing from then on was saved, and "
-        "earlier checkpoints stay; run again with a lower optimizer.learning_rate"
-    )
-
-
-class StopRequests:
-    def __init__(self) -> None:
-        self.signal_number: int = signal.SIGTERM
-        self._received = self._agreed = False
-        self._earlier: dict[int, Any] = {}
-        # With several hosts JAX's runtime owns SIGTERM, and finds a step that all can stop at.
-        self._shared = jax.process_count() > 1
-
-    def __enter__(self) -> "StopRequests":
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
-            self._earlier = {number: signal.signal(number, self._receive) for number in numbers}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
-
-    def due(self, steps_taken: int) -> bool:
-        """Must be asked at every step, counting from 1 even in a resumed run.
-
-        A signal that came before the first step is set for 1, and JAX would never pass it.
-        """
-        if self._shared:
-            self._agreed = multihost_utils.reached_preemption_sync_point(steps_taken)
-        return self.pending
-
-    @property
-    def pending(self) -> bool:
-        """The same on every host. It outlasts a run that finished instead of stopping."""
-        return self._agreed if self._shared else self._received
-
-    def _receive(self, number: int, _: object) -> None:
-        if self._received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._received, self.signal_number = True, number
-        if number == signal.SIGINT:
-            # Not through `sys.stderr`, whose own write this handler may have interrupted.
-            with contextlib.suppress(OSError):  # Ctrl-C also ends a pipe's reader, such as `tee`.
-                os.write(2, b"\nsaving after this step and its scoring; Ctrl-C again not to wait\n")
-        if self._shared:
-            signal.raise_signal(signal.SIGTERM)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Loop:
-    """`evaluate` is also told whether the step is the last; `flops` takes a batch's lengths."""
+    """Runs the steps. Every part of it is passed in.
+
+    `batches` is an iterator whose `get_state()` gives its place in the data. `evaluate` is also
+    told whether the step is the last. `flops` takes a batch's source and target lengths.
+    """
 
     config: TrainConfig
-    folder: RunFolder
+    store: Store
     batches: Any
     take_step: Callable[[TrainState, Any], tuple[TrainState, StepMetrics]]
     evaluate: Callable[[TrainState, bool], Metrics]
     flops: Callable[[int, int], int]
     stop: StopRequests
+    callbacks: Sequence[Callback] = ()
+    plateau: Plateau = dataclasses.field(default_factory=Plateau)
 
     def run(self, state: TrainState, first: int) -> Metrics:
         """Goes on from `first` finished steps, and returns the last scores."""
-        config, meter, scores = self.config, Meter(), {}
-        progress = tqdm(
+        config, self._health = self.config, Health(first)
+        meter = Meter(self._health)
+        bar = progress_bar(
             total=config.steps,
             initial=first,
             unit="step",
             mininterval=0.5,
             disable=not is_lead_host(),
         )
-        with self.stop as stop, progress, contextlib.ExitStack() as profiler:
+        with self.stop, bar, contextlib.ExitStack() as profiler:
             # A run of no steps still saves and scores its starting point.
             for step in range(first + 1, config.steps + 1) or [0]:
                 if step:
                     batch = next(self.batches)
                     state, metrics = self.take_step(state, batch)
                     meter.add(step, metrics, self.flops(*_shape(batch)))
-                    progress.update()
+                    bar.update()
                 self._time_and_trace(step - first, state, meter, profiler)
 
-                last = step == config.steps
-                stopping = stop.due(step - first) and not last
-                scoring = last or step % config.eval_every == 0
-                logging = scoring or step % config.log_every == 0
-                saving = last or stopping or step % config.checkpoint_every == 0
-                if not (logging or saving):
+                last, signalled = step == config.steps, self.stop.due(step - first)
+                row_due = last or step % config.eval_every == 0 or step % config.log_every == 0
+                save_due = step % config.checkpoint_every == 0
+                if not (row_due or save_due or signalled):
                     continue
                 row = meter.read()
-                progress.set_postfix_str(_summary(row), refresh=False)
-                if scoring:
-                    scores = self._score(step, state, row)
-                    row |= {f"eval/{key}": value for key, value in scores.items()}
-                if logging:
-                    self.folder.log(step, row)
-                if saving:
-                    self.folder.save(step, state, self.batches.get_state())
-                if stopping:
-                    raise Stopped(step, stop.signal_number)
+                bar.set_postfix_str(_summary(row), refresh=False)
+                if row_due:
+                    last = self._report(step, state, row)
+                if last or signalled or (save_due and self._is_worth_saving(step)):
+                    self._save(step, state)
+                if last:
+                    break
+                if signalled:
+                    raise Stopped(step, self.stop.signal_number)
                 meter.restart_clock()
-        return scores
+        return {key.removeprefix("eval/"): row[key] for key in row if key.startswith("eval/")}
+
+    def _report(self, step: int, state: TrainState, row: Metrics) -> bool:
+        """Adds any scores that are due to the row, logs it, and says whether the run ends here."""
+        config = self.config
+        last, scheduled = step == config.steps, step % config.eval_every == 0
+        try:
+            if last or scheduled:
+                row |= self._score(step, state, last, scheduled)
+            if self._ends_early(step, row) and not last:
+                last = True
+                row |= self._score(step, state, last, scheduled=False)
+        except (Exception, KeyboardInterrupt):  # No training is lost to a scoring or a callback.
+            self.store.log(step, row)
+            self._save(step, state)
+            raise
+        self.store.log(step, row)
+        return last
+
+    def _score(self, step: int, state: TrainState, last: bool, scheduled: bool) -> Metrics:
+        config = self.config
+        # Every host uses the lead's scores, so that rounding cannot make them decide differently.
+        with failing_together():
+            scores = gather(self.evaluate(state, last))[0]
+        if scheduled:  # Other scorings would make the count depend on where the run was stopped.
+            self.plateau = self.plateau.after(config.metric, scores)
+        if config.keep_best and improves(config.metric, scores, self.store.best_scores):
+            self.store.save_best(step, scores, state.variables)
+        return {f"eval/{key}": value for key, value in scores.items()}
+
+    def _ends_early(self, step: int, row: Metrics) -> bool:
+        """Calls the callbacks. Hosts may have different ones, and one host's True stops all."""
+        with failing_together():
+            answers = [callback({"step": step, **row}) for callback in self.callbacks]
+        # Only True counts, since a callback that ends in `file.write(...)` returns a number.
+        if any(gather(any(answer is True or answer is np.True_ for answer in answers))):
+            log.info(f"a callback stopped the run at step {step}")
+            return True
+        metric = self.config.metric
+        if stalled := self.plateau.has_lasted(metric, self.config.early_stopping):
+            log.info(
+                f"stopping at step {step}: {metric} has not improved on "
+                f"{self.plateau.best[metric]:.4g} in {self.plateau.scorings} scorings"
+            )
+        return stalled
+
+    def _is_worth_saving(self, step: int) -> bool:
+        """Checkpoints of ruined weights would push the sound ones out of `keep_checkpoints`."""
+        if exploded := self._health.has_exploded(step):
+            log.warning(f"step {step} is not saved, as the loss has exploded")
+        return not exploded
+
+    def _save(self, step: int, state: TrainState) -> None:
+        if not _all_finite(state):
+            raise self._health.diverged(step, "the update overflowed the weights")
+        plateau = dataclasses.asdict(self.plateau)
+        notes = {"data_place": self.batches.get_state(), "plateau": plateau}
+        self.store.save(step, notes, variables=state.variables, optimizer=state.optimizer)
 
     def _time_and_trace(
         self, taken: int, state: TrainState, meter: Meter, profiler: contextlib.ExitStack
     ) -> None:
-        """Both begin after the first step, so that compiling is left out."""
+        """Timing and profiling begin after the first step, so that compiling is left out."""
         if taken == 1:
             jax.block_until_ready(state)
             meter.restart_clock()
             if self.config.profile_steps:
-                folder = os.fspath(self.folder.path / "tensorboard")
-                profiler.enter_context(jax.profiler.trace(folder))
+                profiler.enter_context(self.store.profile())
         elif taken == 1 + self.config.profile_steps:
             jax.block_until_ready(state)
             profiler.close()
 
-    def _score(self, step: int, state: TrainState, row: Metrics) -> Metrics:
-        try:
-            scores = self.evaluate(state, step == self.config.steps)
-        except (Exception, KeyboardInterrupt):  # No training is lost to a lack of memory or time.
-            self.folder.log(step, row)
-            self.folder.save(step, state, self.batches.get_state())
-            raise
-        self.folder.save_if_best(step, state, scores)
-        return scores
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _shape(batch: Any) -> Shape:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 
 from synth_flax import mesh_axes
 from synth_flax.layers.stack import Readout, Stack
@@ -16,9 +17,9 @@ from synth_flax.ranges import NonNegative, Positive, Share
 
 # The logits that a device holds at once. A CPU wants them in its cache.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**22, 2**27
-# Each part reads the whole matrix and adds to its gradient, which fewer tokens would not repay.
+# Each part reads the whole matrix and adds to its gradient, so smaller parts would be slow.
 MIN_TOKENS = 512
-_Gradients = tuple[jax.Array, jax.Array]
+_Gradients = tuple[Readout, jax.Array]
 
 
 class Losses(NamedTuple):
@@ -37,25 +38,30 @@ def losses_of_logits(
     smoothed = plain = normaliser - logits.sum(-1, where=is_target)
     if smoothing:
         smoothed += smoothing * (normaliser - logits.mean(-1) - plain)
-    return Losses(smoothed.sum(where=weights), plain.sum(where=weights))
+    return Losses(_weighted_sum(smoothed, weights), _weighted_sum(plain, weights))
+
+
+def _weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    """Weights are booleans or numbers. A target of weight 0 is left out, even if not finite."""
+    return (losses * weights).sum(where=weights != 0)
 
 
 def losses_of_readout(
     readout: Readout, targets_BxL: jax.Array, weights_BxL: jax.Array, smoothing: float
 ) -> Losses:
-    """Only `smoothed` may be differentiated."""
+    """Holds the logits of only a part of the positions at once. Only `smoothed` has a gradient."""
     batch, length = targets_BxL.shape
     parts = _count_parts(batch, length, len(readout.matrix_VxW))
     if parts == 1:
         return losses_of_logits(readout.logits(), targets_BxL, weights_BxL, smoothing)
 
-    # By position, so that every device keeps its own rows.
+    # The parts are spans of positions, so that every device keeps its own rows.
     def split(array: jax.Array) -> jax.Array:
         array = jnp.pad(array, [(0, 0), (0, -length % parts), *[(0, 0)] * (array.ndim - 2)])
         return array.reshape(batch, parts, -1, *array.shape[2:]).swapaxes(0, 1)
 
     arrays = map(split, (readout.x_BxLxW, targets_BxL, weights_BxL))
-    return _in_parts(smoothing, readout.matrix_VxW, *arrays)
+    return _in_parts(smoothing, readout._replace(x_BxLxW=jnp.zeros(())), *arrays)
 
 
 def _count_parts(batch: int, length: int, vocabulary: int) -> int:
@@ -66,30 +72,30 @@ def _count_parts(batch: int, length: int, vocabulary: int) -> int:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _in_parts(smoothing: float, matrix: jax.Array, *parts: jax.Array) -> Losses:
-    return _forward(smoothing, matrix, *parts)[0]
+def _in_parts(smoothing: float, head: Readout, *parts: jax.Array) -> Losses:
+    """`head` is the readout's weights, with a placeholder where each part's activations go."""
+    return _forward(smoothing, head, *parts)[0]
 
 
-def _forward(smoothing: float, matrix: jax.Array, *parts: jax.Array) -> tuple[Losses, _Gradients]:
+def _forward(smoothing: float, head: Readout, *parts: jax.Array) -> tuple[Losses, _Gradients]:
     """Takes each part's gradients at once, so that its logits are neither kept nor recomputed."""
 
-    def add_part(d_matrix: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
+    def add_part(d_head: Readout, part: tuple[jax.Array, ...]) -> tuple[Readout, Any]:
         x, targets, weights = part
 
-        def losses(readout: Readout) -> Losses:
-            return losses_of_logits(readout.logits(), targets, weights, smoothing)
+        def losses(head: Readout, x: jax.Array) -> Losses:
+            return losses_of_logits(head._replace(x_BxLxW=x).logits(), targets, weights, smoothing)
 
-        (smoothed, plain), gradients = jax.value_and_grad(losses, has_aux=True)(Readout(x, matrix))
-        return d_matrix + gradients.matrix_VxW, (Losses(smoothed, plain), gradients.x_BxLxW)
+        sums, (d_part, d_x) = jax.value_and_grad(losses, (0, 1), has_aux=True)(head, x)
+        return optax.tree.add(d_head, d_part), (Losses(*sums), d_x)
 
-    d_matrix, (losses, d_x) = jax.lax.scan(add_part, jnp.zeros_like(matrix), parts)
-    return jax.tree.map(jnp.sum, losses), (d_matrix, d_x)
+    d_head, (losses, d_x) = jax.lax.scan(add_part, optax.tree.zeros_like(head), parts)
+    return jax.tree.map(jnp.sum, losses), (d_head, d_x)
 
 
-def _backward(
-    smoothing: float, gradients: _Gradients, d_losses: Losses
-) -> tuple[jax.Array | None, ...]:
-    return *((d_losses.smoothed * each).astype(each.dtype) for each in gradients), None, None
+def _backward(smoothing: float, gradients: _Gradients, d_losses: Losses) -> tuple[Any, ...]:
+    scaled = jax.tree.map(lambda each: (d_losses.smoothed * each).astype(each.dtype), gradients)
+    return *scaled, None, None
 
 
 _in_parts.defvjp(_forward, _backward)
@@ -137,7 +143,7 @@ class Distillation:
             jax.nn.log_softmax(outputs.logits / config.temperature)
             for outputs in (teacher, student)
         )
-        divergence = (jnp.exp(taught) * (taught - learnt)).sum(-1).sum(where=batch["weights"])
+        divergence = _weighted_sum((jnp.exp(taught) * (taught - learnt)).sum(-1), batch["weights"])
         loss = (1 - config.weight) * task_loss + config.weight * config.temperature**2 * divergence
         if teacher.encoded is None or student.encoded is None:
             return loss

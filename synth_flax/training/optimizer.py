@@ -68,6 +68,10 @@ class Optimizer:
         named = matches(path, self.freeze) or matches(weight_changed_by(path), self.freeze)
         return named or self.lora.freezes(path)
 
+    def trained(self, params: Any) -> Any:
+        """The parameters, with None in place of each frozen one."""
+        return map_parameters(lambda path, param: None if self.is_frozen(path) else param, params)
+
     def check_stacks(self, params: Any) -> None:
         require_whole_stacks("train.freeze", self.freeze, params)
         if self.lora.rank:
@@ -86,13 +90,15 @@ class Optimizer:
         return map_parameters(lambda path, param: self._rule(path).init(param), params)
 
     def update(self, gradients: Any, state: Any, params: Any, step: jax.Array) -> tuple[Any, Any]:
-        """Returns the new parameters and state."""
+        """Returns the new parameters and state. A frozen parameter needs no gradient."""
         if self.config.clip_norm is not None:
             clip = optax.clip_by_global_norm(self.config.clip_norm)
             gradients, _ = clip.update(gradients, optax.EmptyState())
         rate = self.learning_rate(step)
 
         def update_one(path: Path, param: jax.Array, gradient: jax.Array, state: Any) -> Any:
+            if self.is_frozen(path):
+                return param, state
             direction, state = self._rule(path).update(gradient, state, param)
             return param - rate * direction, state
 

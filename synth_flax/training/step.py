@@ -10,7 +10,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from synth_flax.layers.layer_groups import is_stacked
-from synth_flax.models.networks import Batch, Decoder, Network, Variables
+from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import Path, map_parameters, tensor_axis
 from synth_flax.models.shapes import initial_variables, variable_shapes
 from synth_flax.parallel.mesh import replicated, weight_sharding
@@ -21,7 +21,7 @@ from synth_flax.transfer.lora import NO_LORA, LoraConfig
 
 @struct.dataclass
 class TrainState:
-    """A teacher's variables ride along unchanged, so as to be sharded, and are never saved."""
+    """A teacher's variables are here so that they are sharded too. They are never saved."""
 
     step: jax.Array
     variables: Variables
@@ -95,6 +95,8 @@ class StepMetrics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TrainStep:
+    """Takes a batch to its loss (`_losses`), its gradients (`_gradients`) and an update."""
+
     network: Network
     optimizer: Optimizer
     seed: int = 0
@@ -108,27 +110,31 @@ class TrainStep:
         key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         if axis_name is not None:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-        # Sums, divided only at the end, weigh devices and micro-batches by their tokens.
-        source_tokens = batch["source_valid"].sum() if "source_valid" in batch else 0
-        sums = (*self._accumulate(state, batch, key), batch["weights"].sum(), source_tokens)
+        gradients, loss = self._gradients(state, batch, key)
+        weight, tokens = batch["weights"].sum(), jnp.count_nonzero(batch["weights"])
+        if "source_valid" in batch:
+            tokens += batch["source_valid"].sum()
         if axis_name is not None:
-            sums = jax.lax.psum(sums, axis_name)
-        gradients, loss, targets, source_tokens = sums
-        gradients, loss = jax.tree.map(lambda x: x / jnp.maximum(targets, 1), (gradients, loss))
+            sums = (gradients, loss, weight, tokens)
+            gradients, loss, weight, tokens = jax.lax.psum(sums, axis_name)
+        # Dividing only at the end weighs each device and micro-batch by its targets.
+        weight = jnp.where(weight == 0, 1, weight)
+        gradients, loss = jax.tree.map(lambda total: total / weight, (gradients, loss))
 
         params, optimizer_state = self.optimizer.update(
             gradients, state.optimizer, state.variables["params"], state.step
         )
         rate = self.optimizer.learning_rate(state.step)
-        metrics = StepMetrics(loss, optax.tree.norm(gradients), rate, targets + source_tokens)
+        metrics = StepMetrics(loss, optax.tree.norm(gradients), rate, tokens)
         variables = {**state.variables, "params": params}
         return TrainState(state.step + 1, variables, optimizer_state, state.teacher), metrics
 
-    def _accumulate(self, state: TrainState, batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
-        params = state.variables["params"]
+    def _gradients(self, state: TrainState, batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
+        """The gradients of the trained parameters, and the loss, both summed over the batch."""
+        trained = self.optimizer.trained(state.variables["params"])
 
         def gradients_and_loss(batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
-            return jax.grad(self._losses, has_aux=True)(params, state, batch, key)
+            return jax.grad(self._losses, has_aux=True)(trained, state, batch, key)
 
         if self.accumulation == 1:
             return gradients_and_loss(batch, key)
@@ -136,28 +142,26 @@ class TrainStep:
         def add(total: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
             return optax.tree.add(total, gradients_and_loss(*inputs)), None
 
-        # Dealt out in turn, so that every device keeps its own rows.
+        # Rows are dealt to the micro-batches in turn, so that every device keeps its own rows.
         micro_batches = {
             name: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)
             for name, x in batch.items()
         }
-        zeros = (optax.tree.zeros_like(params), jnp.zeros(()))
+        zeros = (optax.tree.zeros_like(trained), jnp.zeros(()))
         keys = jax.random.split(key, self.accumulation)
         sums, _ = jax.lax.scan(add, zeros, (micro_batches, keys))
         return sums
 
     def _losses(
-        self, params: Any, state: TrainState, batch: Batch, key: jax.Array
+        self, trained: Any, state: TrainState, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The summed loss that is trained on, and the task's own without label smoothing."""
-
-        def hold(path: Path, param: jax.Array) -> jax.Array:
-            return jax.lax.stop_gradient(param) if self.optimizer.is_frozen(path) else param
-
-        held = {**state.variables, "params": map_parameters(hold, params)}
-        variables = self.optimizer.lora.merged(held)
+        params = jax.tree.map(
+            lambda held, own: held if own is None else own, state.variables["params"], trained
+        )
+        variables = self.optimizer.lora.merged({**state.variables, "params": params})
         rngs, scoring = {"dropout": key}, (batch["targets"], batch["weights"], self.label_smoothing)
-        if self.distillation is None and isinstance(self.network, Decoder):
+        if self.distillation is None and hasattr(self.network, "readout"):
             readout: Any = self.network.apply(variables, batch, rngs=rngs, method="readout")
             return losses_of_readout(readout, *scoring)
         outputs = outputs_of(self.network, variables, batch, rngs=rngs)

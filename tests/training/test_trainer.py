@@ -13,7 +13,7 @@ from synth_flax.errors import Stopped, UserError
 from synth_flax.experiment.trainer import Trainer, train
 from synth_flax.parallel.hardware import CHIPS, Chip
 from synth_flax.runs.checkpoints import latest_checkpoint
-from synth_flax.runs.folder import RunFolder, claimed
+from synth_flax.runs.folder import claimed
 from synth_flax.training.step import TrainStep
 from tests.runs import (
     logged,
@@ -90,7 +90,7 @@ def test_a_run_goes_on_across_devices_modes_and_scanning(
     }
     run = rewind(baseline, tmp_path / "run")
     monkeypatch.setattr(
-        "synth_flax.training.loop.StopRequests.due", lambda _, taken: first + taken in layouts
+        "synth_flax.training.stopping.StopRequests.due", lambda _, taken: first + taken in layouts
     )
     for last, (count, *layout) in layouts.items():
         first = latest_checkpoint(run).step
@@ -212,12 +212,13 @@ def test_a_finished_run_can_be_extended_with_a_trace_and_mfu(baseline, text, tmp
 
 
 def test_the_best_checkpoint_is_kept_across_a_resume(baseline, text, tmp_path, monkeypatch):
-    losses, save = {7: 3.0, 8: 1.0, 9: 2.0}, RunFolder.save_if_best
-    monkeypatch.setattr(
-        RunFolder,
-        "save_if_best",
-        lambda self, step, state, _: save(self, step, state, {"loss": losses.get(step, 2.5)}),
-    )
+    losses, score = {7: 3.0, 8: 1.0, 9: 2.0}, Trainer._evaluate
+
+    def planned(self, state, last):
+        scores = score(self, state, last)
+        return scores | {"loss": losses.get(int(state.step), 2.5), "real": scores["loss"]}
+
+    monkeypatch.setattr(Trainer, "_evaluate", planned)
     run = rewind(baseline, tmp_path / "run")
     for steps in (12, 13):
         train_small(
@@ -225,7 +226,7 @@ def test_the_best_checkpoint_is_kept_across_a_resume(baseline, text, tmp_path, m
         )
     best = synth_flax.load(run / "best")
     assert best.step == 8
-    assert best.evaluate()["loss"] == dict(logged(run, "eval/loss"))[8]
+    assert best.evaluate()["loss"] == dict(logged(run, "eval/real"))[8]
 
 
 def test_init_from_takes_the_model_and_keeps_frozen_weights(baseline, text, tmp_path):

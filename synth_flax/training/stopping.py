@@ -1,0 +1,128 @@
+"""What ends a run before its last step: a signal, a score that stalls, or numbers that diverge."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import signal
+import threading
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from synth_flax.errors import UserError
+from synth_flax.tasks.task import Metrics
+
+# In nats for each target. Guessing among a million tokens costs 14.
+EXPLODED_LOSS = 100.0
+# Ruined weights can overflow into a uniform guess, so one ordinary loss is not yet a recovery.
+RECOVERY_STEPS = 100
+
+
+class StopRequests:
+    """Turns SIGTERM and Ctrl-C into a request to stop, and puts the old handlers back on exit."""
+
+    def __init__(self) -> None:
+        self.signal_number: int = signal.SIGTERM
+        self._received = self._agreed = False
+        self._earlier: dict[int, Any] = {}
+        # With several hosts, JAX's runtime handles SIGTERM and picks a step that all can stop at.
+        self._shared = jax.process_count() > 1
+
+    def __enter__(self) -> "StopRequests":
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
+            # A handler that was installed outside Python reads as None, and cannot be put back.
+            numbers = [number for number in numbers if signal.getsignal(number) is not None]
+            self._earlier = {number: signal.signal(number, self._receive) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def due(self, steps_taken: int) -> bool:
+        """Whether to stop now. Ask at every step, counting from 1 even in a resumed run.
+
+        JAX schedules a signal that came before the first step for step 1, and answers true only
+        at exactly that number.
+        """
+        if self._shared:
+            self._agreed = multihost_utils.reached_preemption_sync_point(steps_taken)
+        return self.pending
+
+    @property
+    def pending(self) -> bool:
+        """The same on every host. It stays true if the run finished before it could stop."""
+        return self._agreed if self._shared else self._received
+
+    def _receive(self, number: int, _: object) -> None:
+        if self._received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received, self.signal_number = True, number
+        if number == signal.SIGINT:
+            # This handler may have interrupted a write to `sys.stderr`, so it must not use that.
+            with contextlib.suppress(OSError):  # Ctrl-C also ends a pipe's reader, such as `tee`.
+                os.write(2, b"\nsaving after this step and its scoring; Ctrl-C again not to wait\n")
+        if self._shared:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def is_a_loss(metric: str) -> bool:
+    return metric.endswith(("loss", "perplexity"))
+
+
+def improves(metric: str, scores: Metrics, best: Metrics) -> bool:
+    """Lower is better for a loss or a perplexity, and higher for any other metric."""
+    if metric not in best:
+        return True
+    new, old = float(scores[metric]), float(best[metric])
+    return new < old if is_a_loss(metric) else new > old
+
+
+@dataclasses.dataclass(frozen=True)
+class Plateau:
+    """The best score so far, and how many scorings have failed to beat it. Checkpoints keep it."""
+
+    best: Metrics = dataclasses.field(default_factory=dict)
+    scorings: int = 0
+
+    def after(self, metric: str, scores: Metrics) -> "Plateau":
+        if improves(metric, scores, self.best):
+            return Plateau({metric: scores[metric]})
+        return Plateau(self.best, self.scorings + 1)
+
+    def has_lasted(self, metric: str, scorings: int | None) -> bool:
+        return scorings is not None and metric in self.best and self.scorings >= scorings
+
+
+class Diverged(UserError):
+    """The weights were last known to be sound after `sound_step` steps."""
+
+    def __init__(self, step: int, symptom: str, sound_step: int) -> None:
+        super().__init__(f"training is not finite at step {step}: {symptom}")
+        self.sound_step = sound_step
+
+
+class Health:
+    """Follows the loss of every step, to know which weights are worth going back to."""
+
+    def __init__(self, first: int) -> None:
+        # The loss of a step measures the weights that the step before it left.
+        self._sound_step, self._exploded_until = first - 1, -1
+
+    def check(self, step: int, loss: float, gradient_norm: float) -> None:
+        if loss > EXPLODED_LOSS:
+            self._exploded_until = step + RECOVERY_STEPS
+        elif math.isfinite(loss) and not self.has_exploded(step):
+            self._sound_step = step - 1
+        if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
+            symptom = f"the loss is {loss:.4g} and its gradient {gradient_norm:.4g}"
+            raise self.diverged(step, symptom)
+
+    def has_exploded(self, step: int) -> bool:
+        return step < self._exploded_until
+
+    def diverged(self, step: int, symptom: str) -> Diverged:
+        return Diverged(step, symptom, self._sound_step)
