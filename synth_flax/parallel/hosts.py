@@ -2,19 +2,18 @@
 
 import json
 import os
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from tqdm import tqdm
 
 from synth_flax import files
 from synth_flax.errors import UserError
 from synth_flax.parallel.hardware import keep_freed_memory
 from synth_flax.parallel.mesh import ParallelConfig
+from synth_flax.progress import progress_bar
 
 Item = TypeVar("Item")
 
@@ -58,9 +57,8 @@ def is_lead_host() -> bool:
 
 
 def with_progress(items: Sequence[Item], label: str) -> Iterable[Item]:
-    """Shows a bar on the lead host's terminal, once the wait is long enough to notice."""
-    shown = is_lead_host() and sys.stderr.isatty()
-    return tqdm(items, label, delay=3, leave=False, disable=not shown)
+    """Shows progress on the lead host, once the wait is long enough to notice."""
+    return progress_bar(items, desc=label, delay=3, leave=False, disable=not is_lead_host())
 
 
 def from_every_host(value: Item) -> list[Item]:
@@ -73,23 +71,6 @@ def from_every_host(value: Item) -> list[Item]:
     size = max(1 << (longest - 1).bit_length(), 1024)
     padded = np.pad(encoded, (0, size - encoded.size), constant_values=ord(" "))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
-
-
-def on_every_host(action: Callable[[], Item]) -> list[Item]:
-    """Each host's result, as `from_every_host` gives it. If one host fails, all of them raise.
-
-    A host that raised alone would leave the others waiting for it.
-    """
-    try:
-        result = action()
-    except (UserError, OSError) as error:
-        from_every_host([None, str(error)])
-        raise
-    outcomes: list[Any] = from_every_host([result, None])
-    for host, (_, failure) in enumerate(outcomes):
-        if failure is not None:
-            raise UserError(f"on host {host}: {failure}")
-    return [result for result, _ in outcomes]
 
 
 def _compilation_cache() -> str | None:
