@@ -46,3 +46,4 @@ class TokenizerConfig:
     kind: Literal["bytes", "sentencepiece", "pretrained"] = "bytes"
     vocab_size: Count = 8000
     path: str | None = None
+    special_tokens: Literal["masks", "all", "none"] = "masks"

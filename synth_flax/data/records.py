@@ -17,12 +17,33 @@ TRAINING_SHARE = 0.9
 class Record:
     """A row, a JSON line, a dialogue or a stretch of running text.
 
-    `origin`, and the names of all the source's `columns`, are for messages.
+    Attributes:
+      fields: what the task's layout asks for.
+      origin: where the record is, for messages.
+      columns: the names of all the source's columns.
+      others: gives the columns that are not among the fields, such as an id.
     """
 
     fields: Mapping[str, Any]
     origin: str
     columns: Sequence[str] = dataclasses.field(default=(), compare=False)
+    others: Callable[[], dict[str, Any]] = dataclasses.field(
+        default=dict, compare=False, repr=False
+    )
+
+    @classmethod
+    def of_row(
+        cls, names: Sequence[str], cells: Sequence[Any], positions: Mapping[str, int], origin: str
+    ) -> "Record":
+        """`positions` says which cell each field is in."""
+        fields = {field: cells[position] for field, position in positions.items()}
+        return cls(fields, origin, names, functools.partial(_others, names, cells, positions))
+
+
+def _others(
+    names: Sequence[str], cells: Sequence[Any], positions: Mapping[str, int]
+) -> dict[str, Any]:
+    return {name: cells[i] for i, name in enumerate(names) if i not in positions.values()}
 
 
 # A reader yields the error of a bad row that it can read past, and raises any other.
@@ -82,11 +103,13 @@ class Part:
       identity: changes when the content may have; the token cache is keyed by it.
       read: yields the records from the start and, with `data.skip_bad_rows`, the bad rows.
       running_text: whether the records are consecutive stretches of one text.
+      skips_blanks: whether a row whose text is only white space is always skipped.
     """
 
     identity: str
     read: Callable[[], Iterator[Row]]
     running_text: bool = False
+    skips_blanks: bool = False
 
 
 def find_columns(names: Sequence[str], layout: Layout) -> dict[str, list[int]]:
@@ -141,6 +164,10 @@ def shares(parts: Sequence[Part], held_out: bool) -> list[Part]:
                 yield row
 
     return [
-        Part(f"{part.identity} {first} held_out={held_out}", functools.partial(read, part, first))
+        dataclasses.replace(
+            part,
+            identity=f"{part.identity} {first} held_out={held_out}",
+            read=functools.partial(read, part, first),
+        )
         for first, part in enumerate(parts)
     ]

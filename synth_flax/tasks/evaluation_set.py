@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class EvaluationSet(NamedTuple):
       texts: the examples as the task made them, where it has predictions to score.
       skipped: how many bad rows were left out.
       count_words: a language model's. It reads every example, so it is called only for scores.
+      other_columns: for each of `texts`, its row's other columns. It reads the source again.
     """
 
     task: Task
@@ -34,6 +35,7 @@ class EvaluationSet(NamedTuple):
     truncated: int = 0
     skipped: int = 0
     count_words: Callable[[], int] | None = None
+    other_columns: Callable[[], Iterable[dict[str, Any]]] = tuple
 
     @property
     def is_unlabelled(self) -> bool:
@@ -45,16 +47,19 @@ def separate_examples(
 ) -> EvaluationSet:
     """The first `limit` examples, or else all: from the token cache, if there are many."""
     reading, skipped = open_reading(), Skipped()
+    reopen = functools.partial(_reopened, open_reading, _identities(reading))
     stream = reading.examples(skipped)
     held = list(itertools.islice(stream, limit)) if limit else _if_few(stream)
     if held is None:
         corpus = reading.corpus(encoder)
         reading.require_examples(len(corpus), corpus.bad_rows)
-        texts = _Reread(open_reading, _identities(reading), len(corpus))
-        return EvaluationSet(reading.task, corpus, texts, corpus.truncated, corpus.skipped)
-    reading.require_examples(len(held), skipped)
-    pairs, truncated = encoder([(text.source, text.target) for text in held])
-    return EvaluationSet(reading.task, PairList(pairs), held, truncated, skipped.count)
+        texts = _Reread(reopen, len(corpus))
+        data = EvaluationSet(reading.task, corpus, texts, corpus.truncated, corpus.skipped)
+    else:
+        reading.require_examples(len(held), skipped)
+        pairs, truncated = encoder([(text.source, text.target) for text in held])
+        data = EvaluationSet(reading.task, PairList(pairs), held, truncated, skipped.count)
+    return data._replace(other_columns=lambda: itertools.islice(reopen().other_columns(), limit))
 
 
 def _if_few(examples: Iterator[Example]) -> list[Example] | None:
@@ -71,22 +76,25 @@ def _identities(reading: Reading) -> list[str]:
     return [part.identity for part in reading.parts]
 
 
+def _reopened(open_reading: Callable[[], Reading], identities: list[str]) -> Reading:
+    reading = open_reading()
+    if _identities(reading) != identities:
+        raise UserError(f"{reading.name} has changed while in use; run the command again")
+    return reading
+
+
 @dataclasses.dataclass(frozen=True)
 class _Reread(Sequence[Example]):
     """Iterating reads the source again, an example at a time. Indexing loads all of it."""
 
-    open_reading: Callable[[], Reading]
-    identities: list[str]
+    reopen: Callable[[], Reading]
     size: int
 
     def __len__(self) -> int:
         return self.size
 
     def __iter__(self) -> Iterator[Example]:
-        reading = self.open_reading()
-        if _identities(reading) != self.identities:
-            raise UserError(f"{reading.name} has changed while in use; run the command again")
-        return reading.examples(Skipped())
+        return self.reopen().examples(Skipped())
 
     def __getitem__(self, index: Any) -> Any:
         return self._loaded[index]

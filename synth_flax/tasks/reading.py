@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -14,12 +14,10 @@ from synth_flax import files
 from synth_flax.data.corpus import Corpus
 from synth_flax.data.encoding import Encoder, Text
 from synth_flax.data.records import Part, Record, Skipped, fold, listed
-from synth_flax.data.sources.lines import extension, numbered_lines
-from synth_flax.data.sources.resolve import has_columns, open_source
-from synth_flax.data.sources.tables import DELIMITERS, is_bare_list
 from synth_flax.data.token_cache import distinct_targets, prepare_corpus
 from synth_flax.errors import UserError
 from synth_flax.tasks.task import Example, Task
+from synth_flax.tasks.values import Blank
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +42,16 @@ class Reading:
     def examples(self, skipped: Skipped) -> Iterator[Example]:
         return skipped.good(itertools.chain.from_iterable(map(self.rows, self.parts)))
 
+    def other_columns(self) -> Iterator[dict[str, Any]]:
+        """For each of `examples`, the columns of its row that the task does not read."""
+        for part in self.parts:
+            for record, examples in Skipped().good(self._records(part)):
+                yield from (record.others() for _ in examples)
+
     def rows(self, part: Part) -> Iterator[Example | UserError]:
         """The examples and, where they are skipped, an error in place of each bad row's."""
-        for row in part.read():
-            if isinstance(row, UserError):
-                yield row
-            elif not self.task.data.skip_bad_rows:
-                yield from self._checked(row)
-            else:
-                try:
-                    yield from list(self._checked(row))  # All of a row's examples, or none.
-                except UserError as fault:
-                    yield fault
+        for row in self._records(part):
+            yield from [row] if isinstance(row, UserError) else row[1]
 
     def corpus(self, encoder: Encoder) -> Corpus:
         return prepare_corpus(self.parts, self._texts, encoder, self._recipe, self._cache)
@@ -81,6 +77,16 @@ class Reading:
             raise UserError(f"{self.name} has no examples{cause}")
         if skipped.count:
             log.warning(f"{self.name}: {skipped}")
+
+    def _records(self, part: Part) -> Iterator[tuple[Record, list[Example]] | UserError]:
+        for row in part.read():
+            try:  # A row gives all of its examples, or none.
+                yield row if isinstance(row, UserError) else (row, list(self._checked(row)))
+            except UserError as fault:
+                is_blank = isinstance(fault, Blank)
+                if not (self.task.data.skip_bad_rows or (part.skips_blanks and is_blank)):
+                    raise
+                yield fault
 
     def _checked(self, record: Record) -> Iterable[Example]:
         for example in self.task.examples(record, self.training):
@@ -128,28 +134,6 @@ class Reading:
 
 
 def read_prompts(file: str, task: Task) -> list[str]:
-    """The task's sources in a table or in JSON lines, and otherwise the file's lines.
+    from synth_flax.tasks import prompts
 
-    Answers go by position, so no bad row is skipped, and no blank line before the last prompt.
-    """
-    path, data = files.absolute(file), dataclasses.replace(task.data, skip_bad_rows=False)
-    is_list = extension(path) in DELIMITERS and is_bare_list(path, task.layout, data)
-    if is_list or not has_columns(path):
-        lines = [line.removesuffix("\n") for _, line in numbered_lines(path, data.encoding)]
-        while lines and not lines[-1].strip():
-            lines.pop()
-        if not lines:
-            raise UserError(f"{path}: the file is empty")
-        return lines
-    # The targets' column may be blank, since it is what the user wants filled.
-    targets, prompts = ("label", data.label_column, data.target_column), []
-    (part,) = open_source(os.fspath(path), task.layout, data)
-    for record in Skipped().good(part.read()):
-        fields = {
-            name: value
-            for name, value in record.fields.items()
-            if name in task.layout.required or name not in targets
-        }
-        unlabelled = dataclasses.replace(record, fields=fields)
-        prompts += [example.source for example in task.examples(unlabelled, False)]
-    return prompts
+    return [prompt.text for prompt in prompts.read_prompts(file, task)]

@@ -13,6 +13,10 @@ Value = TypeVar("Value")
 _KIND_NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
 
 
+class Blank(UserError):
+    """A text that is empty, or only white space."""
+
+
 def bad_value(record: Record, name: str, expected: str, value: Any) -> UserError:
     return UserError(f"{record.origin}: {name!r} must be {expected}, not {reprlib.repr(value)}")
 
@@ -28,8 +32,8 @@ def field(record: Record, name: str, kind: type[Value]) -> Value:
 
 def text(record: Record, name: str) -> str:
     value = field(record, name, str)
-    if not value.strip():
-        raise UserError(f"{record.origin}: {name!r} is empty")
+    if not value or value.isspace():
+        raise Blank(f"{record.origin}: {name!r} is empty")
     return value
 
 

@@ -3,6 +3,7 @@
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Record
 from synth_flax.data.sources.resolve import open_source
+from synth_flax.tasks.datasets import TaskSources
 from synth_flax.tasks.registry import TASKS
 
 ORIGIN = "rows.jsonl, line 7"
@@ -10,6 +11,11 @@ ORIGIN = "rows.jsonl, line 7"
 
 def make_task(name, **data):
     return TASKS[name](DataConfig(**data))
+
+
+def make_sources(name, **data):
+    task = make_task(name, **data)
+    return TaskSources(task, task.data)
 
 
 def read_examples(task, source, training=False):

@@ -1,9 +1,11 @@
 import gzip
+import os
+import threading
 
 import pytest
 
 from synth_flax.errors import UserError
-from synth_flax.tasks.reading import read_prompts
+from synth_flax.tasks.prompts import read_prompts
 from tests.tasks.reading import make_task
 
 PROMPTS = ["Café 007", "NA", "語\u2028語"]
@@ -18,21 +20,37 @@ SAVED_FORMS = {
 }
 
 
+def texts(path, task):
+    return [prompt.text for prompt in read_prompts(str(path), task)]
+
+
+@pytest.mark.parametrize("piped", [False, True], ids=["file", "pipe"])
 @pytest.mark.parametrize("name", SAVED_FORMS)
-def test_saved_forms_give_the_same_prompts(name, tmp_path):
+def test_saved_forms_give_the_same_prompts(name, piped, tmp_path):
     content = SAVED_FORMS[name].encode()
-    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("GZ") else content)
-    assert read_prompts(str(tmp_path / name), make_task("classification")) == PROMPTS
+    content = gzip.compress(content) if name.endswith("GZ") else content
+    if piped:
+        os.mkfifo(tmp_path / name)
+        threading.Thread(target=(tmp_path / name).write_bytes, args=[content], daemon=True).start()
+    else:
+        (tmp_path / name).write_bytes(content)
+    assert texts(tmp_path / name, make_task("classification")) == PROMPTS
+
+
+def test_a_row_keeps_its_other_columns(tmp_path):
+    (tmp_path / "a.csv").write_text("id,Text,label\n007,a,x\n")
+    (prompt,) = read_prompts(str(tmp_path / "a.csv"), make_task("classification"))
+    assert prompt == ("a", {"id": "007", "label": "x"})
 
 
 def test_a_blank_line_keeps_its_place(tmp_path):
     (tmp_path / "a.txt").write_text("a\n\nb \n")
-    assert read_prompts(str(tmp_path / "a.txt"), make_task("dialogue")) == ["a", "", "b "]
+    assert texts(tmp_path / "a.txt", make_task("dialogue")) == ["a", "", "b "]
 
 
 def test_a_benchmark_table_gives_prompts_in_its_text_form(tmp_path):
     (tmp_path / "a.tsv").write_text("index\tsentence\n0\tfine\n")
-    assert read_prompts(str(tmp_path / "a.tsv"), make_task("glue/sst2")) == ["sst2 sentence: fine"]
+    assert texts(tmp_path / "a.tsv", make_task("glue/sst2")) == ["sst2 sentence: fine"]
 
 
 @pytest.mark.parametrize(

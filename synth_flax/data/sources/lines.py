@@ -1,9 +1,11 @@
-"""A file's bytes as text, with errors that name the file and the line."""
+"""A file's bytes as text, decompressed if need be, with errors that name the file and the line."""
 
 import contextlib
 import functools
 import gzip
 import io
+import os
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, TextIO, cast
@@ -15,6 +17,7 @@ from synth_flax.errors import UserError
 MAX_RECORD_CHARACTERS = 2**24
 STRETCH_CHARACTERS = 2**16
 _BOM = "\ufeff"
+_COMPRESSED = re.compile(r"\.(gz|zstd?)$", re.IGNORECASE)
 
 
 def origin(path: epath.PathLike, line: int) -> str:
@@ -27,14 +30,14 @@ def spelled(path: epath.PathLike) -> str:
 
 
 def extension(path: epath.Path) -> str:
-    """In lower case, and from under any `.gz`."""
-    return epath.Path(path.name.lower().removesuffix(".gz")).suffix
+    """In lower case, and from under any `.gz` or `.zst`."""
+    return os.path.splitext(_COMPRESSED.sub("", path.name.lower()))[1]
 
 
 def numbered_lines(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]:
     """Yields lines with their ends, and CRLF as LF."""
     for number, line in unchecked_lines(path, encoding):
-        require_decoded(line, path, number, encoding)
+        require_decoded(line, origin(path, number), encoding)
         yield number, line
 
 
@@ -42,7 +45,7 @@ def unchecked_lines(
     path: epath.Path, encoding: str, lone_cr_ends_line: bool = False
 ) -> Iterator[tuple[int, str]]:
     """As `numbered_lines`, for readers that call `require_decoded` on each row themselves."""
-    with _open_text(path, encoding, newline="" if lone_cr_ends_line else "\n") as file:
+    with open_text(path, encoding, newline="" if lone_cr_ends_line else "\n") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
             if number == 1:
                 _require_lines(line, path, encoding)
@@ -53,13 +56,13 @@ def unchecked_lines(
 
 def numbered_stretches(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]:
     """Yields the whole text, CRLF as LF, in stretches that end at a line end if one is near."""
-    with _open_text(path, encoding, newline="\n") as file:
+    with open_text(path, encoding) as file:
         number, held = 1, file.read(1).removeprefix(_BOM)
         while stretch := held + (fresh := read_stretch(file)):
             # A last CR may be half of a CRLF.
             held = "\r" if fresh.endswith("\r") else ""
             stretch = stretch.removesuffix(held).replace("\r\n", "\n")
-            require_decoded(stretch, path, number, encoding)
+            require_decoded_lines(stretch, path, number, encoding)
             if stretch:
                 yield number, stretch
             number += stretch.count("\n")
@@ -69,7 +72,14 @@ def read_stretch(file: TextIO) -> str:
     return file.read(STRETCH_CHARACTERS) + file.readline(STRETCH_CHARACTERS)
 
 
-def require_decoded(text: str, path: epath.Path, first_line: int, encoding: str) -> None:
+def require_decoded(text: str, where: str, encoding: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _wrong_encoding(where, encoding) from None
+
+
+def require_decoded_lines(text: str, path: epath.Path, first_line: int, encoding: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -84,25 +94,42 @@ def too_long(where: str, what: str, advice: str = "") -> UserError:
 
 
 @contextlib.contextmanager
-def _open_text(path: epath.Path, encoding: str, newline: str) -> Iterator[TextIO]:
+def open_bytes(path: epath.Path) -> Iterator[BinaryIO]:
     try:
-        with cast(BinaryIO, path.open("rb")) as stored:
-            binary: Any = gzip.GzipFile(fileobj=stored) if path.suffix.lower() == ".gz" else stored
+        with path.open("rb") as stored:
+            yield cast(BinaryIO, stored)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def open_text(path: epath.Path, encoding: str, newline: str = "\n") -> Iterator[TextIO]:
+    with open_bytes(path) as stored:
+        try:
+            binary = _decompressed(stored, os.path.splitext(path.name)[1].lower())
             # Decoding runs ahead of the lines, so bad bytes are escaped and refused on arrival.
             with io.TextIOWrapper(binary, encoding, "surrogateescape", newline) as file:
                 yield file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path}: damaged .gz file ({error})") from None
-    except UnicodeError:  # UTF-16 and UTF-32 can't escape every byte.
-        raise _wrong_encoding(str(path), encoding) from None
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror or error}") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path}: damaged .gz file ({error})") from None
+        except UnicodeError:  # UTF-16 and UTF-32 can't escape every byte.
+            raise _wrong_encoding(str(path), encoding) from None
+
+
+def _decompressed(stored: BinaryIO, suffix: str) -> Any:
+    if suffix == ".gz":
+        return gzip.GzipFile(fileobj=stored)
+    if suffix in (".zst", ".zstd"):
+        import pyarrow  # Slow to import.
+
+        return pyarrow.CompressedInputStream(stored, "zstd")
+    return stored
 
 
 def _require_lines(first_line: str, path: epath.Path, encoding: str) -> None:
     """Refuses faults of the whole file, which must not pass for one bad row or one long one."""
     if "\0" in first_line:  # As in UTF-16, whose later lines would pass for UTF-8.
-        require_decoded(first_line, path, 1, encoding)
+        require_decoded(first_line, origin(path, 1), encoding)
     if "\r" in first_line.rstrip("\r") and not first_line.endswith("\n"):
         raise UserError(f"{path}: its lines end in CR alone; save it with LF or CRLF line ends")
 

@@ -40,7 +40,16 @@ def list_files(pattern: str) -> list[epath.Path]:
     files = [path for path in paths if not path.is_dir()]
     if not files:
         raise UserError(f"{paths[0]} is a directory; name a file, or a glob such as {paths[0]}/*")
+    if pipe := next(filter(is_pipe, files), None):
+        raise UserError(
+            f"{pipe} is a pipe or a device, which can be read only once, and data is read several "
+            "times; save it to a file, or name several files with a glob"
+        )
     return files
+
+
+def is_pipe(path: epath.Path) -> bool:
+    return not is_remote(path) and path.exists() and not (path.is_dir() or os.path.isfile(path))
 
 
 def file_identity(path: epath.Path) -> str:

@@ -8,7 +8,7 @@ from etils import epath
 
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Part, Row
-from synth_flax.data.sources.json_lines import read_json_lines
+from synth_flax.data.sources.json_files import STORED_ROWS, read_json, read_stored_rows
 from synth_flax.data.sources.lines import extension
 from synth_flax.data.sources.paths import absolute_pattern, file_identity, list_files, split_pair
 from synth_flax.data.sources.tables import read_table
@@ -28,12 +28,13 @@ Reader = Callable[..., Iterator[Row]]
 _BY_EXTENSION: dict[str, Reader] = {
     ".csv": read_table,
     ".tsv": read_table,
-    ".jsonl": read_json_lines,
-    ".json": read_json_lines,
-    ".ndjson": read_json_lines,
+    ".jsonl": read_json,
+    ".json": read_json,
+    ".ndjson": read_json,
+    STORED_ROWS: read_stored_rows,
 }
 # Without this they would be refused as text in another encoding, which would mislead.
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".zip", ".bz2", ".xz", ".zst"}
+_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".zip", ".bz2", ".xz"}
 _BY_LAYOUT: dict[str, Reader] = {
     "running_text": read_running_text,
     "lines": read_lines,

@@ -15,7 +15,7 @@ from synth_flax.data.sources.lines import (
     MAX_RECORD_CHARACTERS,
     extension,
     origin,
-    require_decoded,
+    require_decoded_lines,
     too_long,
     unchecked_lines,
 )
@@ -24,6 +24,7 @@ from synth_flax.errors import UserError
 # The extension's own delimiter comes first, and wins a tie.
 DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
 HEADER_SEARCH_LINES = 20
+_LONGEST_HEADER = 2**18
 
 
 class Dialect(NamedTuple):
@@ -94,7 +95,7 @@ class Header:
     def positions(self, path: epath.Path, layout: Layout, data: DataConfig) -> dict[str, int]:
         if not self.line:
             return match_columns(self.names, layout, f"{path} with data.columns")
-        require_decoded("".join(self.names), path, self.line, data.encoding)
+        require_decoded_lines("".join(self.names), path, self.line, data.encoding)
         advice = "; name those of a file without a header in data.columns"
         if not self.dialect.quoted and "".join(self.names).startswith('"'):
             advice = "; set data.quoted=true for a file that a spreadsheet has quoted"
@@ -141,7 +142,7 @@ def is_bare_list(path: epath.Path, layout: Layout, data: DataConfig) -> bool:
 def _first_lines(path: epath.Path, count: int, encoding: str) -> list[tuple[int, str]]:
     lines = unchecked_lines(path, encoding, lone_cr_ends_line=True)
     filled = ((number, line) for number, line in lines if line.strip(' ,;"\t\r\n'))
-    return list(itertools.islice(filled, count))
+    return [(number, line[:_LONGEST_HEADER]) for number, line in itertools.islice(filled, count)]
 
 
 def _as_header(number: int, line: str, dialect: Dialect) -> Header:
@@ -177,8 +178,7 @@ def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[R
         elif fault := _fault(cells, header, path, line, data):
             yield fault
         elif not header.is_repeated_by(cells):
-            fields = {field: cells[i] for field, i in positions.items()}
-            yield Record(fields, origin(path, line), header.names)
+            yield Record.of_row(header.names, cells, positions, origin(path, line))
 
 
 def _fault(
@@ -186,7 +186,7 @@ def _fault(
 ) -> UserError | None:
     width, delimiter = len(header.names), header.dialect.delimiter
     try:
-        require_decoded("".join(cells), path, line, data.encoding)
+        require_decoded_lines("".join(cells), path, line, data.encoding)
     except UserError as fault:
         return fault
     if not has_width(cells, width):

@@ -16,7 +16,7 @@ from synth_flax.data.sources.lines import (
     numbered_stretches,
     origin,
     read_stretch,
-    require_decoded,
+    require_decoded_lines,
     spelled,
     too_long,
     unchecked_lines,
@@ -65,7 +65,7 @@ def _row(lines: dict[str, tuple[epath.Path, str]], number: int, encoding: str) -
     """`lines` has each field's file, and the line of that number in it."""
     try:
         for path, line in lines.values():
-            require_decoded(line, path, number, encoding)
+            require_decoded_lines(line, path, number, encoding)
     except UserError as fault:
         return fault
     fields = {field: line.removesuffix("\n") for field, (_, line) in lines.items()}
@@ -103,7 +103,7 @@ def _parse(lines: Lines, path: epath.Path, encoding: str) -> Record:
     """The persona is that of the side that replies."""
     persona, turns = [], []
     for number, line in lines:
-        require_decoded(line, path, number, encoding)
+        require_decoded_lines(line, path, number, encoding)
         where, numbered = origin(path, number), _NUMBERED.match(line)
         if not numbered:
             raise UserError(f"{where}: a line of ParlAI text must start with a number and a space")

@@ -81,7 +81,7 @@ class BenchmarkTask(Task):
         texts = {key: values.field(record, key, str) for key in self.keys}
         # One blank field is let through: a benchmark's rows are not the user's to mend or drop.
         if not any(text.strip() for text in texts.values()):
-            raise UserError(f"{record.origin}: {self.keys[0]!r} is empty")
+            raise values.Blank(f"{record.origin}: {self.keys[0]!r} is empty")
         return " ".join([self.tag, *(f"{key}: {text}" for key, text in texts.items())])
 
     def label(self, record: Record) -> str | None:

@@ -49,7 +49,7 @@ def test_a_bad_line_takes_its_partner_along(write, records):
         ("a.csv", 'source\n"open\nb\nc\n', "line 2: a quote is not closed"),
         ("a.csv", "body\na\n", "no column 'source'"),
         ("a.txt", "a\nb\n".encode("utf-16"), "not valid UTF-8"),
-        ("a.json", '[\n{"source": "a"},\n{"source": "b"}\n]', "not an array"),
+        ("a.json", '[\n{"source": "a"}\n{"source": "b"}\n]', "row 1: broken JSON"),
     ],
 )
 def test_a_fault_of_the_whole_file_is_not_skipped(name, content, message, write, refusal):

@@ -1,0 +1,71 @@
+"""The prompts in a file, for `generate --input` and `inspect --input`."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from synth_flax import files
+from synth_flax.data.records import Skipped
+from synth_flax.data.sources.lines import extension, numbered_lines, open_bytes
+from synth_flax.data.sources.paths import is_pipe
+from synth_flax.data.sources.resolve import has_columns, open_source
+from synth_flax.data.sources.tables import DELIMITERS, is_bare_list
+from synth_flax.errors import UserError
+from synth_flax.tasks.task import Task
+
+
+class Prompt(NamedTuple):
+    """`columns` are the others of the prompt's row, such as its id."""
+
+    text: str
+    columns: dict[str, Any]
+
+
+def read_prompts(file: str, task: Task) -> list[Prompt]:
+    """The task's sources in a file that has columns, and otherwise the file's lines.
+
+    Answers go by position, so no bad row is skipped, and no blank line before the last prompt.
+    """
+    with _rereadable(files.absolute(file)) as path:
+        is_list = extension(path) in DELIMITERS and is_bare_list(path, task.layout, task.data)
+        if has_columns(path) and not is_list:
+            return list(_rows(path, task))
+        lines = [line.removesuffix("\n") for _, line in numbered_lines(path, task.data.encoding)]
+        while lines and not lines[-1].strip():
+            lines.pop()
+        if not lines:
+            raise UserError(f"{path}: the file is empty")
+        return [Prompt(line, {}) for line in lines]
+
+
+def _rows(path: epath.Path, task: Task) -> Iterator[Prompt]:
+    data = dataclasses.replace(task.data, skip_bad_rows=False)
+    # The task is not shown the targets, which may be blank since they are what the user wants.
+    targets = {"label", data.label_column, data.target_column}.difference(task.layout.required)
+    (part,) = open_source(str(path), task.layout, data)
+    for record in Skipped().good(part.read()):
+        fields = dict(record.fields)
+        hidden = {name: fields.pop(name) for name in record.fields if name in targets}
+        for example in task.examples(dataclasses.replace(record, fields=fields), False):
+            yield Prompt(example.source, record.others() | hidden)
+
+
+@contextlib.contextmanager
+def _rereadable(path: epath.Path) -> Iterator[epath.Path]:
+    """The path itself or, for a pipe, a copy of all that comes through it."""
+    if not is_pipe(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = files.absolute(folder) / path.name
+        with open_bytes(path) as pipe, open(copy, "wb") as file:
+            shutil.copyfileobj(pipe, file)
+        try:
+            yield copy
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy), str(path))) from None
