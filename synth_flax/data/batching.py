@@ -67,6 +67,7 @@ def own_rows(plan: Plan, rows: np.ndarray) -> list[list[int]]:
 def collate(rows: Sequence[Sequence[Pair]], shape: Shape, packed: bool = False) -> Rows:
     source, source_segments = np.zeros((2, len(rows), shape.source), np.int32)
     inputs, targets, segments = np.zeros((3, len(rows), shape.target), np.int32)
+    weights = np.zeros(targets.shape, bool)
     for row, pairs in enumerate(rows):
         read = written = slice(0, 0)
         for segment, pair in enumerate(pairs, start=1):
@@ -75,7 +76,8 @@ def collate(rows: Sequence[Sequence[Pair]], shape: Shape, packed: bool = False) 
             source[row, read], source_segments[row, read] = pair.source, segment
             inputs[row, written], targets[row, written] = pair.decoder[:-1], pair.decoder[1:]
             segments[row, written] = segment
-    batch = {"inputs": inputs, "targets": targets, "weights": segments > 0}
+            weights[row, written] = True if pair.scored is None else pair.scored
+    batch = {"inputs": inputs, "targets": targets, "weights": weights}
     if shape.source:
         batch |= {"source": source, "source_valid": source_segments > 0}
     if packed:

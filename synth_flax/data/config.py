@@ -32,6 +32,7 @@ class DataConfig:
     label_column: str = "label"
     source_column: str = "source"
     target_column: str = "target"
+    messages_column: str = "messages"
     label_names: dict[str, str] = dataclasses.field(default_factory=dict)
     skip_bad_rows: bool = False
 

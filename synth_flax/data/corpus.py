@@ -31,9 +31,9 @@ class Shard:
 
     @classmethod
     def write(cls, path: epath.Path, encoded: Encoded) -> "Shard":
-        sides = [side for pair in encoded.pairs for side in pair]
+        sides = [side for pair in encoded.pairs for side in (pair.source, pair.decoder)]
         offsets = np.cumsum([0, *map(len, sides)], dtype=OFFSET)
-        ids = np.concatenate(sides)
+        ids = np.concatenate([NO_TOKENS, *sides])
         dtype = "<u2" if ids.max(initial=0) < 2**16 else "<u4"
         content = offsets.tobytes() + ids.astype(dtype).tobytes()
         files.write_whole(path, content)

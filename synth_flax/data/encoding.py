@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,28 @@ from synth_flax.data.tokenizers.base import Tokenizer
 
 Text = tuple[str, str | None]  # A source, and its target if it has one.
 NO_TOKENS = np.zeros(0, np.int32)
+# Of a longer text, only the end that is used gets tokenised.
+LONG_TEXT_CHARACTERS = 2**16
+# A cut changes the tokens near it, so this many lie between it and the last one that is used.
+_SPARE_TOKENS = 1024
+# In a run of one repeated character, tokens depend on the run's length modulo their own.
+_CUT_MULTIPLE = 2**7 * 3 * 5 * 7
+
+
+class Tokenised(str):
+    """A text that has its ids already. As a string, it is the JSON that they came from.
+
+    `scored` says which of the ids count towards the loss, if not all do.
+    """
+
+    ids: np.ndarray
+    scored: np.ndarray | None
+
+    @classmethod
+    def of(cls, text: str, ids: np.ndarray, scored: np.ndarray | None = None) -> "Tokenised":
+        made = cls(text)
+        made.ids, made.scored = ids, scored
+        return made
 
 
 class Shape(NamedTuple):
@@ -19,10 +41,14 @@ class Shape(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """The encoder reads `source`. The decoder reads `decoder[:-1]` and predicts `decoder[1:]`."""
+    """The encoder reads `source`. The decoder reads `decoder[:-1]` and predicts `decoder[1:]`.
+
+    `scored` says which of those predictions count towards the loss, if not all do.
+    """
 
     source: np.ndarray
     decoder: np.ndarray
+    scored: np.ndarray | None = None
 
     @property
     def shape(self) -> Shape:
@@ -41,11 +67,12 @@ class Encoder:
     Attributes:
       form: `running_text` and `documents` (each ended by EOS) make a stream, kept in `source`;
         `pieces` are documents for a decoder, split where they are too long; `text` and `label`
-        are sources with that kind of target.
+        are sources with that kind of target; `chat` is a conversation for a decoder, whose
+        `source` holds a 1 for each target that is part of a reply.
       keep_end: whether a long source loses its start, as a dialogue should, or its end.
     """
 
-    form: Literal["running_text", "documents", "pieces", "text", "label"]
+    form: Literal["running_text", "documents", "pieces", "text", "label", "chat"]
     tokenizer: Tokenizer
     limits: Shape
     prefix: str = ""
@@ -62,42 +89,70 @@ class Encoder:
         return json.dumps([self.form, self.tokenizer.to_json(), settings])
 
     def __call__(self, texts: Sequence[Text]) -> Encoded:
-        sources, eos = [source for source, _ in texts], self.tokenizer.eos_id
         if self.form in ("text", "label"):
-            return self._pairs(sources, [target for _, target in texts])
-        documents = self.tokenizer.encode(sources)
+            return self._pairs(texts)
+        if self.form == "chat":
+            return self._conversations([cast(Tokenised, source) for source, _ in texts])
         if self.form == "running_text":
-            return Encoded([Pair(ids, NO_TOKENS) for ids in documents])
+            return Encoded([Pair(self.tokenizer.encode(text), NO_TOKENS) for text, _ in texts])
+        documents = [self._document(text) for text, _ in texts]
         if self.form == "documents":
-            return Encoded([Pair(np.append(ids, eos), NO_TOKENS) for ids in documents])
+            return Encoded([Pair(ids, NO_TOKENS) for ids in documents])
         size, pieces = self.limits.target, []
         for ids in documents:
-            ids = np.concatenate([[eos], ids, [eos]])
+            if self.tokenizer.bos_id is None:
+                ids = np.insert(ids, 0, self.tokenizer.eos_id)
             pieces += [ids[start : start + size + 1] for start in range(0, len(ids) - 1, size)]
         return Encoded([Pair(NO_TOKENS, piece) for piece in pieces])
 
     def source(self, ids: np.ndarray) -> np.ndarray:
-        """The ids of a prefixed source, cut to the limit and ended by EOS."""
-        room = self.limits.source - 1
+        """The ids of a prefixed source, cut to the limit and framed as the model expects."""
+        tokenizer, room = self.tokenizer, self.limits.source - 1
+        ids = tokenizer.begin(ids)
         if self.keep_end and len(ids) > room:
-            kept = min(len(self.tokenizer.encode([self.prefix.rstrip()])[0]), room)
+            kept = min(len(tokenizer.begin(tokenizer.encode(self.prefix.rstrip()))), room)
             ids = np.concatenate([ids[:kept], ids[len(ids) - room + kept :]])
-        return np.append(ids[:room], self.tokenizer.eos_id)
+        return np.append(ids[:room], tokenizer.eos_id)
 
-    def _pairs(self, sources: list[str], targets: list[str | None]) -> Encoded:
-        tokenizer, pairs, truncated = self.tokenizer, [], 0
-        if self.form == "label":
-            index = {label: number for number, label in enumerate(self.labels)}
-            decoders = [np.array([0] if label is None else [0, index[label]]) for label in targets]
-        else:
-            start, eos = [tokenizer.start_id], [tokenizer.eos_id]
-            written = tokenizer.encode([target or "" for target in targets])
-            decoders = [
-                np.array(start) if target is None else np.concatenate([start, ids, eos])
-                for target, ids in zip(targets, written, strict=True)
-            ]
-        encoded = tokenizer.encode([self.prefix + source for source in sources])
-        for ids, decoder in zip(encoded, decoders, strict=True):
-            truncated += len(ids) >= self.limits.source or len(decoder) > self.limits.target + 1
-            pairs.append(Pair(self.source(ids), decoder[: self.limits.target + 1]))
+    def _document(self, text: str) -> np.ndarray:
+        tokenizer = self.tokenizer
+        if not isinstance(text, Tokenised):
+            return np.append(tokenizer.begin(tokenizer.encode(text)), tokenizer.eos_id)
+        ids = text.ids[:-1] if text.ids[-1] == tokenizer.eos_id else text.ids
+        return np.append(tokenizer.begin(ids), tokenizer.eos_id)
+
+    def _pairs(self, texts: Sequence[Text]) -> Encoded:
+        tokenizer, limits, pairs, truncated = self.tokenizer, self.limits, [], 0
+        classes = {label: number for number, label in enumerate(self.labels)}
+        for source, target in texts:
+            ids = tokenizer.begin(self._enough(self.prefix + source, limits.source, self.keep_end))
+            if self.form == "label":
+                decoder = np.array([0] if target is None else [0, classes[target]])
+            elif target is None:
+                decoder = np.array([tokenizer.start_id])
+            else:
+                written = self._enough(target, limits.target)
+                decoder = np.concatenate([[tokenizer.start_id], written, [tokenizer.eos_id]])
+            truncated += len(ids) >= limits.source or len(decoder) > limits.target + 1
+            pairs.append(Pair(self.source(ids), decoder[: limits.target + 1]))
         return Encoded(pairs, truncated)
+
+    def _enough(self, text: str, count: int, with_end: bool = False) -> np.ndarray:
+        """Ids whose first `count`, and `with_end` whose last, are those of the whole text.
+
+        A tokenizer takes tens of bytes for each character, so it is spared the rest.
+        """
+        size = LONG_TEXT_CHARACTERS
+        while (dropped := (len(text) - size) // _CUT_MULTIPLE * _CUT_MULTIPLE) > 0:
+            ends = self.tokenizer.encode([text[:-dropped], *([text[dropped:]] if with_end else [])])
+            if min(map(len, ends)) >= count + _SPARE_TOKENS:
+                return np.concatenate([ends[0][:count], *(ids[-count:] for ids in ends[1:])])
+            size *= 4
+        return self.tokenizer.encode(text)
+
+    def _conversations(self, texts: Sequence[Tokenised]) -> Encoded:
+        """One that is cut before its first reply has nothing to teach, and is left out."""
+        stop = self.limits.target + 1
+        pairs = [Pair(np.asarray(text.scored)[1:stop], text.ids[:stop]) for text in texts]
+        truncated = sum(len(text.ids) > stop for text in texts)
+        return Encoded([pair for pair in pairs if pair.source.any()], truncated)

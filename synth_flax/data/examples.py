@@ -10,6 +10,9 @@ import numpy as np
 from synth_flax.data.corpus import Corpus
 from synth_flax.data.encoding import NO_TOKENS, Pair
 
+# From a bucket, reading this many examples takes hardly longer than reading one.
+READ_AT_ONCE = 1024
+
 
 class Examples(Protocol):
     """A draw is `epoch * len(examples) + index`, for an example may change with the epoch."""
@@ -50,6 +53,22 @@ class Slice:
 
     def read(self, draws: np.ndarray) -> list[Pair]:
         return self.examples.read(self.start + draws)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversations:
+    """Examples that were encoded in the form `chat`, with the loss on their replies only."""
+
+    encoded: Examples
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    def lengths(self, draws: np.ndarray) -> np.ndarray:
+        return self.encoded.lengths(draws) * [0, 1]
+
+    def read(self, draws: np.ndarray) -> list[Pair]:
+        return [Pair(NO_TOKENS, each.decoder, each.source > 0) for each in self.encoded.read(draws)]
 
 
 def slices(examples: Examples, size: int) -> list[Slice]:
@@ -105,7 +124,7 @@ class ScoringWindows:
     start: int
     stop: int
     length: int
-    eos_id: int
+    context_id: int  # What the stream's first token is predicted from.
 
     def __len__(self) -> int:
         return -(-(self.stop - self.start) // self.length)
@@ -118,6 +137,6 @@ class ScoringWindows:
         firsts = (self.start + draws * self.length).tolist()
         stretches = [(max(first - 1, 0), min(first + self.length, self.stop)) for first in firsts]
         return [
-            Pair(NO_TOKENS, ids if first else np.insert(ids, 0, self.eos_id))
+            Pair(NO_TOKENS, ids if first else np.insert(ids, 0, self.context_id))
             for first, ids in zip(firsts, self.corpus.read_stream(stretches), strict=True)
         ]

@@ -1,21 +1,30 @@
 """A task and its sources, turned into the examples that training and evaluation read."""
 
 import functools
+import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+import numpy as np
 
 from synth_flax.data.config import DataConfig, TaskData
 from synth_flax.data.corpus import Corpus
-from synth_flax.data.encoding import Encoder, Shape
-from synth_flax.data.examples import Examples, ScoringWindows, TrainingWindows
+from synth_flax.data.encoding import Encoder, Shape, Tokenised
+from synth_flax.data.examples import Conversations, Examples, ScoringWindows, TrainingWindows
 from synth_flax.data.records import TRAINING_SHARE, Part, Skipped, shares
 from synth_flax.data.sources.resolve import open_source
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks.evaluation_set import EvaluationSet, count_words, separate_examples
+from synth_flax.tasks.masking import CorruptedSpans, MaskedTokens, longest_masked_text, longest_text
 from synth_flax.tasks.reading import Reading
-from synth_flax.tasks.span_masking import CorruptedSpans, longest_text
 from synth_flax.tasks.task import Task
+
+NOTABLE_UNKNOWN_SHARE = 0.01
+_SAMPLED_EXAMPLES = 256
+
+log = logging.getLogger(__name__)
 
 
 class Vocabulary(NamedTuple):
@@ -56,33 +65,51 @@ class TaskSources:
         return self.task.default_source(training=False)
 
     def training_set(self, vocabulary: Vocabulary, limits: Shape, seed: int) -> TrainingSet:
-        reading = self._for_training(self._training_parts, vocabulary.labels)
+        reading = self._for_training(self._training_parts, vocabulary)
         encoder = self.encoder(vocabulary, limits, reading.parts[0].running_text)
         corpus = reading.corpus(encoder)
-        reading.require_examples(len(corpus), corpus.bad_rows)
+        reading.require_examples(len(corpus), corpus.bad_rows, corpus.truncated)
         if not encoder.is_stream:
-            return TrainingSet(corpus, corpus)
-        stop, length = self._end_of_training(corpus), self._window_length(limits)
+            return TrainingSet(self._finished(reading, corpus, encoder, seed), corpus)
+        stop, length = self._end_of_training(corpus), self._window_length(encoder)
         if stop <= length:
             raise UserError(
                 f"{self.train} has {stop} tokens to train on, too few for one sequence of "
                 f"{length + 1}; add text, or lower model.max_length"
             )
         windows = TrainingWindows(corpus, stop, length, seed)
-        return TrainingSet(self._corrupted(windows, vocabulary, seed), corpus)
+        return TrainingSet(self._finished(reading, windows, encoder, seed), corpus)
+
+    def summary(self, data: TrainingSet) -> str:
+        """How much there is to train on, with each count named."""
+        examples, corpus = data
+        if self._training_parts[0].running_text:
+            return f"training on {self._end_of_training(corpus):,} tokens, in {len(examples):,} windows"
+        if self.task.is_supervised or self.task.objective == "chat":
+            cut = f"; {corpus.truncated:,} were truncated" if corpus.truncated else ""
+            counts = f"{len(examples):,} examples{cut}"
+        elif examples is corpus:
+            targets = corpus.num_tokens - len(corpus)
+            counts = f"{targets:,} tokens, in {len(examples):,} documents or pieces of long ones"
+        else:
+            counts = f"{len(corpus):,} rows: {corpus.num_tokens:,} tokens, in {len(examples):,} windows"
+        return f"training on {counts}" + ("" if self.eval else "; one row in ten is held out")
 
     def evaluation_set(self, vocabulary: Vocabulary, limits: Shape) -> EvaluationSet:
-        open_reading = functools.partial(self._for_evaluation, vocabulary.labels)
+        open_reading = functools.partial(self._for_evaluation, vocabulary)
         reading = open_reading()
         encoder = self.encoder(vocabulary, limits, reading.parts[0].running_text)
         if encoder.is_stream:
-            data = self._scoring_windows(reading, encoder, vocabulary)
+            data = self._scoring_windows(reading, encoder)
         else:
             data = separate_examples(open_reading, encoder, self.data.eval_limit)
+        data = data._replace(examples=self._finished(reading, data.examples, encoder, seed=0))
+        if not self.task.is_supervised:
+            data = data._replace(texts=())
         if self.task.objective != "language_modeling":
             return data
         words = functools.partial(count_words, data.examples, vocabulary.tokenizer)
-        return data._replace(texts=(), count_words=functools.cache(words))
+        return data._replace(count_words=functools.cache(words))
 
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels, those of the held-out tenth included."""
@@ -90,14 +117,10 @@ class TaskSources:
 
     def sample(self, characters: int) -> Iterator[str]:
         """About that much training text, from the start of every part, to train a tokenizer on."""
-        reading, texts = self._for_training(self._training_parts), []
-        for part in reading.parts:
-            room = characters // len(reading.parts)
-            for example in Skipped().good(reading.rows(part)):
-                target = example.target if self.task.objective == "text_to_text" else None
-                texts += [self.prefix + example.source, *([target] if target else [])]
-                if (room := room - len(example.source) - len(target or "")) <= 0:
-                    break
+        reading = self._for_training(self._training_parts)
+        take = functools.partial(self._sample_part, reading, characters // len(reading.parts))
+        with ThreadPoolExecutor() as pool:  # The parts may be far away.
+            texts = [text for some in pool.map(take, reading.parts) for text in some]
         if self._splits_text:
             text = "".join(texts)
             texts = [text[: int(len(text) * TRAINING_SHARE)]]
@@ -110,10 +133,31 @@ class TaskSources:
             return make("label", prefix=self.prefix, labels=vocabulary.labels)
         if objective == "text_to_text":
             return make("text", prefix=self.prefix, keep_end=self.task.keep_end)
+        if objective == "chat":
+            if vocabulary.tokenizer.chat_template is None:
+                raise UserError(
+                    f"task '{self.task.name}' needs a model that has a chat template, such as "
+                    "init_from=hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+                )
+            return make("chat")
         if running_text:
             return make("running_text")
         packed = self.data.packing and objective == "language_modeling"
         return make("pieces" if packed else "documents")
+
+    def _sample_part(self, reading: Reading, room: int, part: Part) -> list[str]:
+        texts = []
+        for example in Skipped().good(reading.rows(part)):
+            if isinstance(example.source, Tokenised):
+                raise UserError(
+                    f"{self.train} holds token ids, from which no vocabulary can be learned; name "
+                    "the tokenizer that made them with tokenizer.path or init_from"
+                )
+            target = example.target if self.task.objective == "text_to_text" else None
+            texts += [self.prefix + example.source, *([target] if target else [])]
+            if (room := room - len(example.source) - len(target or "")) <= 0:
+                break
+        return texts
 
     def _open(self, source: str | None) -> list[Part]:
         if source is None:
@@ -125,13 +169,14 @@ class TaskSources:
         parts = self._open(self.train)
         return parts if self.eval or parts[0].running_text else shares(parts, held_out=False)
 
-    def _for_training(self, parts: list[Part], labels: tuple[str, ...] = ()) -> Reading:
-        make = functools.partial(Reading, self.task, training=True, labels=labels)
+    def _for_training(self, parts: list[Part], vocabulary: Vocabulary | None = None) -> Reading:
+        known = vocabulary._asdict() if vocabulary else {}
+        make = functools.partial(Reading, self.task, training=True, **known)
         return make(str(self.train), parts, needs_targets=self.task.is_supervised)
 
-    def _for_evaluation(self, labels: tuple[str, ...]) -> Reading:
+    def _for_evaluation(self, vocabulary: Vocabulary) -> Reading:
         parts = self._open(self.eval or self.train)
-        make = functools.partial(Reading, self.task, training=False, labels=labels)
+        make = functools.partial(Reading, self.task, training=False, **vocabulary._asdict())
         if self.eval:
             return make(self.eval, parts, needs_targets=False)
         parts = parts if parts[0].running_text else shares(parts, held_out=True)
@@ -140,16 +185,16 @@ class TaskSources:
         name = f"the tenth of {self.train} that stands in for data.eval"
         return make(name, parts, needs_targets=needs_targets)
 
-    def _scoring_windows(
-        self, reading: Reading, encoder: Encoder, vocabulary: Vocabulary
-    ) -> EvaluationSet:
-        corpus, length = reading.corpus(encoder), self._window_length(encoder.limits)
+    def _scoring_windows(self, reading: Reading, encoder: Encoder) -> EvaluationSet:
+        corpus, length = reading.corpus(encoder), self._window_length(encoder)
         start = self._end_of_training(corpus) if self._splits_text else 0
         stop = min(corpus.num_tokens, start + (self.data.eval_limit or corpus.num_tokens) * length)
-        windows = ScoringWindows(corpus, start, stop, length, vocabulary.tokenizer.eos_id)
+        bos_id, eos_id = encoder.tokenizer.bos_id, encoder.tokenizer.eos_id
+        # Documents bring their own BOS, and each but the first follows an EOS.
+        context_id = eos_id if bos_id is None or encoder.form == "documents" else bos_id
+        windows = ScoringWindows(corpus, start, stop, length, context_id)
         reading.require_examples(len(windows), corpus.bad_rows)
-        examples = self._corrupted(windows, vocabulary, seed=0)
-        return EvaluationSet(self.task, examples, skipped=corpus.skipped)
+        return EvaluationSet(self.task, windows, skipped=corpus.skipped)
 
     @property
     def _splits_text(self) -> bool:
@@ -158,12 +203,42 @@ class TaskSources:
     def _end_of_training(self, corpus: Corpus) -> int:
         return int(corpus.num_tokens * TRAINING_SHARE) if self._splits_text else corpus.num_tokens
 
-    def _window_length(self, limits: Shape) -> int:
-        return longest_text(limits) if self.task.objective == "span_corruption" else limits.target
+    def _window_length(self, encoder: Encoder) -> int:
+        if self.task.objective == "span_corruption":
+            return longest_text(encoder.limits)
+        if self.task.objective == "masked_language_modeling":
+            return longest_masked_text(encoder.limits, encoder.tokenizer)
+        return encoder.limits.target
 
-    def _corrupted(self, windows: Examples, vocabulary: Vocabulary, seed: int) -> Examples:
-        if self.task.objective != "span_corruption":
-            return windows
-        if not vocabulary.tokenizer.sentinels:
-            raise UserError("span corruption needs sentinel tokens, which this model lacks")
-        return CorruptedSpans(windows, vocabulary.tokenizer, seed)
+    def _finished(
+        self, reading: Reading, examples: Examples, encoder: Encoder, seed: int
+    ) -> Examples:
+        """The encoded examples, as the task's objective shows them to the model."""
+        if self.task.objective == "chat":
+            examples = Conversations(examples)
+        _warn_of_unknown_tokens(reading.name, examples, encoder)
+        if self.task.objective == "span_corruption":
+            return CorruptedSpans(examples, encoder.tokenizer, seed)
+        if self.task.objective == "masked_language_modeling":
+            return MaskedTokens(examples, encoder.tokenizer, seed)
+        return examples
+
+
+def _warn_of_unknown_tokens(source: str, examples: Examples, encoder: Encoder) -> None:
+    """Counts in a sample, and each side apart, as a translation's targets may be all unknown."""
+    if (unknown_id := encoder.tokenizer.unknown_id) is None:
+        return
+    count = min(len(examples), _SAMPLED_EXAMPLES)
+    pairs = examples.read(np.random.default_rng(0).choice(len(examples), count, replace=False))
+    sides = {"source tokens": [pair.source for pair in pairs]}
+    if encoder.form != "label":
+        name = "target tokens" if encoder.form == "text" else "tokens"
+        sides[name] = [pair.decoder[1:] for pair in pairs]
+    for name, side in sides.items():
+        ids = np.concatenate(side)
+        if len(ids) and (share := np.mean(ids == unknown_id)) >= NOTABLE_UNKNOWN_SHARE:
+            log.warning(
+                f"{source}: {'about ' if count < len(examples) else ''}{share:.0%} of the {name} "
+                "are the unknown token, as the model's vocabulary cannot spell this text; the "
+                "model neither reads nor writes that text, and its scores leave it out"
+            )

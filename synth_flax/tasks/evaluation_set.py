@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from synth_flax.data.encoding import Encoder
-from synth_flax.data.examples import Examples, PairList
+from synth_flax.data.examples import READ_AT_ONCE, Examples, PairList, slices
 from synth_flax.data.records import Skipped
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
@@ -52,12 +52,12 @@ def separate_examples(
     held = list(itertools.islice(stream, limit)) if limit else _if_few(stream)
     if held is None:
         corpus = reading.corpus(encoder)
-        reading.require_examples(len(corpus), corpus.bad_rows)
+        reading.require_examples(len(corpus), corpus.bad_rows, corpus.truncated)
         texts = _Reread(reopen, len(corpus))
         data = EvaluationSet(reading.task, corpus, texts, corpus.truncated, corpus.skipped)
     else:
-        reading.require_examples(len(held), skipped)
         pairs, truncated = encoder([(text.source, text.target) for text in held])
+        reading.require_examples(len(pairs), skipped, truncated)
         data = EvaluationSet(reading.task, PairList(pairs), held, truncated, skipped.count)
     return data._replace(other_columns=lambda: itertools.islice(reopen().other_columns(), limit))
 
@@ -112,5 +112,6 @@ def count_words(examples: Examples, tokenizer: Tokenizer) -> int:
         texts = map(tokenizer.decode, np.split(ids, ends))
         return len(ends) + sum(len(text.split()) + text.count("\n") for text in texts)
 
-    windows = (examples.read(np.array([i]))[0].decoder for i in range(len(examples)))
+    parts = slices(examples, READ_AT_ONCE)
+    windows = (pair.decoder for part in parts for pair in part.read(np.arange(len(part))))
     return sum(count(ids) - count(ids[:1]) for ids in windows)

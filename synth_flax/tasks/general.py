@@ -1,25 +1,54 @@
-"""The tasks that read a user's own files: plain text, labelled text, pairs and dialogues."""
+"""The tasks that read a user's own files: plain text, chats, labelled text and pairs."""
 
 import dataclasses
+import itertools
 import json
 import math
+import reprlib
 from collections.abc import Iterator, Sequence
 
-from synth_flax.data.records import Layout, Record, listed
+import numpy as np
+
+from synth_flax.data.encoding import Tokenised
+from synth_flax.data.records import Layout, Record, fold, listed
 from synth_flax.errors import UserError
 from synth_flax.tasks import scoring, values
 from synth_flax.tasks.task import Example, Metrics, Task, targets_of
+
+# Where rows of token ids are, in a source that has no column of text.
+ID_COLUMNS = ("input_ids", "token_ids", "tokens")
 
 
 class PlainText(Task):
     @property
     def layout(self) -> Layout:
-        return Layout((self.data.text_column,), text_files="running_text")
+        column = self.data.text_column
+        return Layout((column,), aliases={column: ID_COLUMNS}, text_files="running_text")
 
     def examples(self, record: Record, training: bool) -> Iterator[Example]:
-        # White space is kept: a record may be a stretch of a longer text.
-        if text := values.field(record, self.data.text_column, str):
+        column = self.data.text_column
+        if isinstance(record.fields.get(column), list) or self._has_only_ids(record):
+            text: str = self._token_ids(record)
+        else:  # White space is kept: a record may be a stretch of a longer text.
+            text = values.field(record, column, str)
+        if text:
             yield Example(text)
+
+    def _has_only_ids(self, record: Record) -> bool:
+        column, names = self.data.text_column, record.columns
+        return bool(names) and column not in names and fold(column) not in map(fold, names)
+
+    def _token_ids(self, record: Record) -> str:
+        ids = record.fields[self.data.text_column]
+        if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < 2**31 for i in ids):
+            raise UserError(
+                f"{record.origin}: token ids must be a list of whole numbers from 0 up, in JSON, "
+                f"Parquet or Arrow, not {reprlib.repr(ids)}"
+            )
+        mask = record.others().get("attention_mask")
+        if isinstance(mask, list) and len(mask) == len(ids):  # It marks the padding.
+            ids = list(itertools.compress(ids, mask))
+        return Tokenised.of(json.dumps(ids), np.array(ids, np.int32)) if ids else ""
 
 
 class LanguageModeling(PlainText):
@@ -30,6 +59,32 @@ class LanguageModeling(PlainText):
 class SpanCorruption(PlainText):
     name = "span_corruption"
     objective = "span_corruption"
+
+
+class MaskedLanguageModeling(PlainText):
+    name = "masked_language_modeling"
+    objective = "masked_language_modeling"
+
+
+class Chat(Task):
+    """An example's source is its list of messages, as JSON."""
+
+    name = "chat"
+    objective = "chat"
+
+    @property
+    def layout(self) -> Layout:
+        return Layout((self.data.messages_column,))
+
+    def examples(self, record: Record, training: bool) -> Iterator[Example]:
+        column = self.data.messages_column
+        messages = record.fields[column]
+        if not (messages and isinstance(messages, list)) or not all(
+            isinstance(message, dict) and "role" in message for message in messages
+        ):
+            expected = 'a list of messages such as {"role": "user", "content": "Hi"}'
+            raise values.bad_value(record, column, expected, messages)
+        yield Example(json.dumps(messages, ensure_ascii=False))
 
 
 class Classification(Task):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from synth_flax import files
+from synth_flax.data.encoding import Tokenised
 from synth_flax.data.records import Skipped
 from synth_flax.data.sources.lines import extension, numbered_lines, open_bytes
 from synth_flax.data.sources.paths import is_pipe
@@ -20,10 +22,16 @@ from synth_flax.tasks.task import Task
 
 
 class Prompt(NamedTuple):
-    """`columns` are the others of the prompt's row, such as its id."""
+    """One line or row of a file.
+
+    Attributes:
+      columns: the others of its row, such as its id.
+      messages: for a chat's row, the conversation to reply to. `text` is its last message.
+    """
 
     text: str
     columns: dict[str, Any]
+    messages: list[dict[str, Any]] | None = None
 
 
 def read_prompts(file: str, task: Task) -> list[Prompt]:
@@ -52,7 +60,18 @@ def _rows(path: epath.Path, task: Task) -> Iterator[Prompt]:
         fields = dict(record.fields)
         hidden = {name: fields.pop(name) for name in record.fields if name in targets}
         for example in task.examples(dataclasses.replace(record, fields=fields), False):
-            yield Prompt(example.source, record.others() | hidden)
+            if isinstance(example.source, Tokenised):
+                raise UserError(f"{record.origin}: a prompt must be text, and not token ids")
+            prompt = Prompt(example.source, record.others() | hidden)
+            yield _awaiting_reply(prompt) if task.objective == "chat" else prompt
+
+
+def _awaiting_reply(prompt: Prompt) -> Prompt:
+    """A last message of the assistant's is the target, which the model is to write itself."""
+    messages = json.loads(prompt.text)
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Prompt(str(messages[-1].get("content") or ""), prompt.columns, messages)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from synth_flax.tasks.benchmarks.base import BenchmarkTask
 from synth_flax.tasks.benchmarks.glue import GLUE, Wnli
 from synth_flax.tasks.benchmarks.super_glue import SUPER_GLUE, WscTrueOrFalse
 from synth_flax.tasks.general import (
+    Chat,
     Classification,
     Dialogue,
     LanguageModeling,
+    MaskedLanguageModeling,
     SpanCorruption,
     Summarization,
     Translation,
@@ -22,7 +24,10 @@ from synth_flax.tasks.task import Metrics, Objective, Task
 
 TaskClass = typing.TypeVar("TaskClass", bound=type[Task])
 
-_GENERAL = (LanguageModeling, SpanCorruption, Classification, Translation, Summarization, Dialogue)
+_GENERAL = (
+    *(LanguageModeling, SpanCorruption, MaskedLanguageModeling, Chat),
+    *(Classification, Translation, Summarization, Dialogue),
+)
 
 GROUPS: dict[str, tuple[type[BenchmarkTask], ...]] = {"glue": GLUE, "super_glue": SUPER_GLUE}
 TASKS: dict[str, type[Task]] = {

@@ -7,7 +7,14 @@ from typing import Any, ClassVar, Literal
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Record
 
-Objective = Literal["language_modeling", "span_corruption", "text_to_text", "classification"]
+Objective = Literal[
+    "language_modeling",
+    "span_corruption",
+    "masked_language_modeling",
+    "chat",
+    "text_to_text",
+    "classification",
+]
 Metrics = dict[str, float | int | str]
 
 

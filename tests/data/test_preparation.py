@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from synth_flax.data import token_cache
+from synth_flax.data import encoding, token_cache
 from synth_flax.data.config import TokenizerConfig
 from synth_flax.data.encoding import Encoder, Shape
 from synth_flax.data.examples import ScoringWindows, TrainingWindows
@@ -33,8 +33,8 @@ def test_any_example_reads_back_across_shards_and_epochs(tmp_path):
     corpus, texts = prepare(tmp_path), [text for part in TEXTS.values() for text in part]
     draws = np.random.default_rng(0).integers(3 * len(texts), size=200)
     pairs = corpus.read(draws)
-    assert [tuple(map(BYTES.decode, pair)) for pair in pairs] == [texts[d % 120] for d in draws]
-    assert corpus.lengths(draws).tolist() == [[len(s), len(d) - 1] for s, d in pairs]
+    assert [tuple(map(BYTES.decode, pair[:2])) for pair in pairs] == [texts[d % 120] for d in draws]
+    assert corpus.lengths(draws).tolist() == [[len(s), len(d) - 1] for s, d, _ in pairs]
 
 
 def test_truncation_is_counted(tmp_path):
@@ -109,6 +109,28 @@ def test_a_long_dialogue_keeps_its_prefix_and_its_end():
     encoder = Encoder("text", BYTES, Shape(8, 8), prefix="p:", keep_end=True)
     (pair,), truncated = encoder([("0123456789", "ok")])
     assert (BYTES.decode(pair.source), truncated) == ("p:56789", 1)
+
+
+@pytest.fixture(scope="module")
+def learned():
+    texts = [*sentences(200), "x" * 50]
+    return build_tokenizer(TokenizerConfig("sentencepiece", 330), lambda: texts, 0)
+
+
+@pytest.mark.parametrize("keep_end", [False, True])
+@pytest.mark.parametrize("text", [" ".join(sentences(20_000)), "x" * 200_003], ids=["words", "run"])
+def test_a_huge_row_has_the_same_tokens_without_all_being_made(
+    text, keep_end, learned, monkeypatch
+):
+    encoder, seen = Encoder("text", learned, Shape(32, 20), "p: ", keep_end), []
+    with monkeypatch.context() as patch:
+        patch.setattr(encoding, "LONG_TEXT_CHARACTERS", len(text) * 2)
+        expected = encoder([(text, text)])
+    monkeypatch.setattr(encoding, "LONG_TEXT_CHARACTERS", 100)
+    read = learned._reader(learned.options.special_tokens)
+    monkeypatch.setattr(learned, "_reader", lambda _: lambda t: seen.append(len(t)) or read(t))
+    np.testing.assert_equal(encoder([(text, text)]), expected)
+    assert expected.truncated == 1 and max(seen) < len(text) / 4
 
 
 def test_a_long_document_is_split_and_not_cut():

@@ -1,5 +1,6 @@
 """Bad rows, label names, and what is cached or held in memory."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -12,11 +13,12 @@ from synth_flax.data.tokenizers import sentence_piece
 from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks import evaluation_set
-from synth_flax.tasks.datasets import TaskSources, Vocabulary
+from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.general import Classification
 from synth_flax.tasks.registry import TASKS
 from tests.runs import write_rows
 from tests.tasks.reading import examples_of
+from tests.tasks.reading import make_sources as sources
 
 BYTES, LIMITS = ByteTokenizer(), Shape(16, 16)
 PLAIN, LABELLED = Vocabulary(BYTES), Vocabulary(BYTES, ("no", "yes"))
@@ -27,13 +29,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def sources(task, **data):
-    data = DataConfig(**data)
-    return TaskSources(TASKS[task](data), data)
-
-
 def decoded(examples):
-    return [tuple(map(BYTES.decode, pair)) for pair in examples.read(np.arange(len(examples)))]
+    return [tuple(map(BYTES.decode, pair[:2])) for pair in examples.read(np.arange(len(examples)))]
 
 
 def reviews(count, padding=""):
@@ -118,6 +115,42 @@ def test_labels_that_differ_only_in_case_are_pointed_out(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("text,label\na,Yes\nb,no\nc,yes\n")
     assert sources("classification", train="a.csv").labels() == ("Yes", "no", "yes")
     assert "'Yes' and 'yes' are separate labels" in caplog.text
+
+
+def follow(advice):
+    return {"label_names": dict(re.findall(r"data\.label_names\.(\w+)=([\w.]+)", advice))}
+
+
+def test_a_number_spelled_two_ways_is_refused_with_the_keys_that_join_them(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,0\nb,1\n")
+    (tmp_path / "b.csv").write_text("text,label\nc,0.0\nd,1.0\n")
+    with pytest.raises(UserError, match=r"has the labels '0', '0.0', '1', '1.0'") as caught:
+        sources("classification", train="*.csv").labels()
+    joined = sources("classification", train="*.csv", **follow(str(caught.value)))
+    assert joined.labels() == ("0", "1")
+    # A run that has begun with four classes is not asked for its labels, and so goes on.
+    begun = Vocabulary(BYTES, ("0", "0.0", "1", "1.0"))
+    whole = sources("classification", train="*.csv", eval="a.csv")
+    assert len(whole.training_set(begun, LIMITS, 0).examples) == 4
+
+
+@pytest.mark.parametrize(("known", "given"), [("1", "1.0"), ("1.0", "1")])
+def test_evaluation_says_how_to_map_another_spelling(known, given, tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,label\na,{given}\n")
+    vocabulary = Vocabulary(BYTES, (known, "2"))
+    with pytest.raises(UserError, match="was not seen in training") as caught:
+        sources("classification", eval="a.csv").evaluation_set(vocabulary, LIMITS)
+    mapped = sources("classification", eval="a.csv", **follow(str(caught.value)))
+    assert mapped.evaluation_set(vocabulary, LIMITS).texts[0].target == known
+
+
+def test_missing_labels_are_pointed_out_with_the_keys_that_leave_them_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("text,label\na,0\nb,1\nc,NaN\nd,n/a\n")
+    assert len(sources("classification", train="a.csv").labels()) == 4
+    assert "'NaN' and 'n/a' may stand for a missing label" in caplog.text
+    assert "data.skip_bad_rows=true" in caplog.text
+    mended = sources("classification", train="a.csv", skip_bad_rows=True, **follow(caplog.text))
+    assert mended.labels() == ("0", "1")
 
 
 def test_a_warm_start_reads_only_the_start_of_the_file(tmp_path, monkeypatch):

@@ -1,0 +1,173 @@
+"""Masked language modelling, chats, rows of token ids, and what is said about the data."""
+
+import numpy as np
+import pytest
+
+from synth_flax.data.batching import collate
+from synth_flax.data.encoding import Shape
+from synth_flax.data.loader import Schedule
+from synth_flax.data.tokenizers.base import ByteTokenizer
+from synth_flax.errors import UserError
+from synth_flax.tasks import evaluation_set
+from synth_flax.tasks.datasets import Vocabulary
+from synth_flax.tasks.prompts import read_prompts
+from tests.runs import sentences, write_rows
+from tests.tasks.reading import make_sources, make_task
+
+BYTES = ByteTokenizer(sentinels=1)
+WITH_BOS = BYTES.with_options(bos_id=0)
+CHATTY = BYTES.with_options(
+    chat_template="{% for m in messages %}{% if m.role == 'judge' %}"
+    "{{ raise_exception('no judges') }}{% endif %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    def sources(task, rows, **data):
+        path = str(write_rows(tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl", rows))
+        return make_sources(task, **{"train": path, "eval": path} | data)
+
+    return sources
+
+
+def everything(examples):
+    return examples.read(np.arange(len(examples)))
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, WITH_BOS], ids=["plain", "with BOS"])
+def test_masking_has_the_shares_of_bert(tokenizer, sources):
+    texts = sources("masked_language_modeling", [{"text": text} for text in sentences(100)])
+    limits = Shape(128, 128)
+    examples = texts.training_set(Vocabulary(tokenizer), limits, seed=0).examples
+    draws = np.arange(600)
+    batch = collate([[pair] for pair in examples.read(draws)], limits)
+    source, targets, hidden = batch["source"], batch["targets"], batch["weights"]
+    ordinary = ~np.isin(targets, list(tokenizer.special_ids))
+    assert batch["source_valid"].all() and (examples.lengths(draws) == 128).all()
+    assert (source[:, -1] == tokenizer.eos_id).all()
+    assert (source[:, 0] == 0).all() == (tokenizer is WITH_BOS)
+    assert (source == targets)[~hidden].all() and ordinary[hidden].all()
+    assert hidden[ordinary].mean() == pytest.approx(0.15, abs=0.003)
+    assert (source == tokenizer.mask_id)[hidden].mean() == pytest.approx(0.8, abs=0.015)
+    assert (source == targets)[hidden].mean() == pytest.approx(0.1, abs=0.015)
+    assert not np.isin(source[hidden], [0, 1]).any()
+
+
+def test_masking_is_fixed_by_seed_and_draw_and_scoring_covers_the_text(sources):
+    texts = sources("masked_language_modeling", [{"text": text} for text in sentences(30)])
+    arguments = Vocabulary(BYTES), Shape(64, 64)
+    first, again, other = (texts.training_set(*arguments, seed).examples for seed in (0, 0, 1))
+    np.testing.assert_equal(first.read(np.array([3, 1]))[1], again.read(np.array([1]))[0])
+    assert (everything(first)[1].scored != everything(other)[1].scored).any()
+    held_out = everything(texts.evaluation_set(*arguments).examples)
+    restored = BYTES.decode(np.concatenate([pair.decoder for pair in held_out]))
+    assert restored == "".join(sentences(30))
+    with pytest.raises(UserError, match="needs a mask token"):
+        texts.training_set(Vocabulary(ByteTokenizer()), Shape(64, 64), 0)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_only_the_replies_of_a_chat_are_scored(packing, sources):
+    rows, limits = [chat("hi", "HO", "and", "É")] * 8, Shape(0, 128)
+    examples = sources("chat", rows).training_set(Vocabulary(CHATTY), limits, 0).examples
+    schedule = Schedule([examples], [1], limits, 4, 0, 1, packing)
+    picks, plans = schedule.window(0)
+    batch = schedule.read(picks, plans[0], np.arange(1))
+    reply = [*BYTES.encode("HO"), BYTES.eos_id, *BYTES.encode("É"), BYTES.eos_id]
+    copies = len(plans[0].rows[0])
+    assert copies == (2 if packing else 1) and "source" not in batch
+    assert batch["targets"][batch["weights"]].tolist() == reply * copies
+    assert BYTES.decode(batch["inputs"][0]).startswith("user: hiassistant: HOuser: and")
+
+
+@pytest.mark.parametrize("held", [0, 2**22], ids=["on disk", "in memory"])
+def test_a_chat_that_is_cut_before_its_reply_is_left_out(held, sources, monkeypatch):
+    monkeypatch.setattr(evaluation_set, "MOST_CHARACTERS_HELD", held)
+    arguments, late = (Vocabulary(CHATTY), Shape(0, 22)), chat("a" * 30, "b")
+    data = sources("chat", [chat("a", "BCDEFGH"), late]).evaluation_set(*arguments)
+    (pair,) = everything(data.examples)
+    assert (BYTES.decode(pair.decoder[1:][pair.scored]), data.truncated) == ("BCDE", 2)
+    with pytest.raises(UserError, match=r"no reply begins within model\.max_length"):
+        sources("chat", [late]).evaluation_set(*arguments)
+
+
+def test_a_chat_needs_a_template_and_its_prompts_end_before_the_last_reply(sources):
+    chats = sources("chat", [chat("a", "b", "c", "d") | {"id": 7}])
+    with pytest.raises(UserError, match="needs a model that has a chat template"):
+        chats.training_set(Vocabulary(BYTES), Shape(0, 64), 0)
+    (prompt,) = read_prompts(chats.train, make_task("chat"))
+    assert prompt == ("c", {"id": 7}, chat("a", "b", "c")["messages"])
+
+
+@pytest.mark.parametrize(
+    ("task", "good", "bad", "message"),
+    [
+        ("chat", chat("a", "b"), chat("a"), "no message has the role 'assistant'"),
+        ("chat", chat("a", "b"), chat("a", None), "message 2 has no text"),
+        ("chat", chat("a", "b"), {"messages": "hi"}, "must be a list of messages"),
+        ("chat", chat("a", "b"), {"messages": [{"role": "judge", "content": ""}]}, "no judges"),
+        ("language_modeling", {"text": [5] * 50}, {"text": [259]}, "259 is past .* last, 258"),
+        ("language_modeling", {"tokens": [5] * 50}, {"tokens": [-100]}, "must be a list of whole"),
+        ("language_modeling", {"input_ids": [5] * 50}, {"input_ids": "[5]"}, "must be a list"),
+    ],
+)
+def test_a_bad_row_is_named_or_skipped(task, good, bad, message, sources):
+    arguments = Vocabulary(CHATTY), Shape(0, 32), 0
+    with pytest.raises(UserError, match=f"jsonl, line 2: .*{message}"):
+        sources(task, [good, bad]).training_set(*arguments)
+    corpus = sources(task, [good, bad], skip_bad_rows=True).training_set(*arguments).corpus
+    assert (len(corpus), corpus.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, WITH_BOS], ids=["plain", "with BOS"])
+@pytest.mark.parametrize("packing", [False, True])
+def test_rows_of_ids_train_as_their_texts_do(tokenizer, packing, sources):
+    def digest(rows):
+        data = sources("language_modeling", rows, packing=packing)
+        return data.training_set(Vocabulary(tokenizer), Shape(0, 16), 0).digest
+
+    ids = [tokenizer.encode(text).tolist() for text in sentences(20)]
+    framed = [[*tokenizer.begin(np.array(row)).tolist(), tokenizer.eos_id] for row in ids]
+    padded = [{"input_ids": [*row, 9], "attention_mask": [1] * len(row) + [0]} for row in framed]
+    expected = digest([{"text": text} for text in sentences(20)])
+    assert digest([{"input_ids": row} for row in ids]) == digest(padded) == expected
+    with pytest.raises(UserError, match="no vocabulary can be learned"):
+        sources("language_modeling", padded).sample(100)
+
+
+def test_a_source_is_framed_within_its_limit(sources):
+    labelled = sources("classification", [{"text": "abcdef", "label": "x"}])
+    data = labelled.evaluation_set(Vocabulary(WITH_BOS, ("x",)), Shape(7, 1))
+    (pair,) = everything(data.examples)
+    assert (pair.source.tolist(), data.truncated) == ([0, *BYTES.encode("abcde"), 1], 1)
+
+
+def test_the_share_of_unknown_tokens_is_reported_for_the_side_that_has_them(sources, caplog):
+    tokenizer = ByteTokenizer()
+    tokenizer.unknown_id = int(tokenizer.encode("?")[0])
+    arguments = Vocabulary(tokenizer), Shape(16, 16)
+    sources("translation", [{"source": "ab", "target": "cd"}]).training_set(*arguments, 0)
+    assert not caplog.messages
+    pairs = sources("translation", [{"source": "ab", "target": "???"}])
+    pairs.training_set(*arguments, 0), pairs.evaluation_set(*arguments)
+    assert len(caplog.messages) == 2
+    assert all("75% of the target tokens are the unknown" in line for line in caplog.messages)
+
+
+@pytest.mark.parametrize(
+    ("task", "data", "summary"),
+    [
+        ("language_modeling", {}, "600 rows: 6,000 tokens, in 375 windows"),
+        ("language_modeling", {"packing": True}, "6,000 tokens, in 600 documents or pieces of"),
+        ("translation", {"eval": None}, "540 examples; one row in ten is held out"),
+    ],
+)
+def test_counts_say_what_they_count(task, data, summary, sources):
+    rows = sources(task, [dict.fromkeys(("text", "source", "target"), "9 letters")] * 600, **data)
+    assert summary in rows.summary(rows.training_set(Vocabulary(BYTES), Shape(16, 16), 0))
