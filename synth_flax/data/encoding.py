@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
@@ -15,8 +16,9 @@ NO_TOKENS = np.zeros(0, np.int32)
 LONG_TEXT_CHARACTERS = 2**16
 # A cut changes the tokens near it, so this many lie between it and the last one that is used.
 _SPARE_TOKENS = 1024
-# In a run of one repeated character, tokens depend on the run's length modulo their own.
-_CUT_MULTIPLE = 2**7 * 3 * 5 * 7
+# The tokens of a run of one character depend on the run's length modulo a token's. So what is
+# dropped is a multiple of every length up to 16, which is SentencePiece's longest.
+_CUT_MULTIPLE = math.lcm(*range(1, 17))
 
 
 class Tokenised(str):

@@ -17,13 +17,13 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 from etils import epath
-from tqdm import tqdm
 
 from synth_flax import files
 from synth_flax.data.corpus import Corpus, Shard
 from synth_flax.data.encoding import Encoder, Text
 from synth_flax.data.records import Part, Skipped
 from synth_flax.errors import UserError
+from synth_flax.progress import progress_bar
 
 Read = Callable[[Part], Iterable[Text | UserError]]
 CACHE_VERSION = 1
@@ -53,7 +53,7 @@ def prepare_corpus(
     """`recipe` must change whenever `read` would give other texts for the same part."""
     folders = [cache / "tokens" / name for name in _keys(parts, read, encoder.identity, recipe)]
     abandoned = threading.Event()
-    progress = tqdm(desc="tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False)
+    progress = progress_bar(desc="tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False)
 
     def tokenise(part: Part, folder: epath.Path) -> list[dict]:
         shards, skipped = [], Skipped()

@@ -82,17 +82,17 @@ class TaskSources:
 
     def summary(self, data: TrainingSet) -> str:
         """How much there is to train on, with each count named."""
-        examples, corpus = data
+        corpus, count = data.corpus, len(data.examples)
         if self._training_parts[0].running_text:
-            return f"training on {self._end_of_training(corpus):,} tokens, in {len(examples):,} windows"
+            return f"training on {self._end_of_training(corpus):,} tokens, in {count:,} windows"
         if self.task.is_supervised or self.task.objective == "chat":
             cut = f"; {corpus.truncated:,} were truncated" if corpus.truncated else ""
-            counts = f"{len(examples):,} examples{cut}"
-        elif examples is corpus:
-            targets = corpus.num_tokens - len(corpus)
-            counts = f"{targets:,} tokens, in {len(examples):,} documents or pieces of long ones"
+            counts = f"{count:,} examples{cut}"
+        elif data.examples is corpus:
+            targets = corpus.num_tokens - count
+            counts = f"{targets:,} tokens, in {count:,} documents or pieces of long ones"
         else:
-            counts = f"{len(corpus):,} rows: {corpus.num_tokens:,} tokens, in {len(examples):,} windows"
+            counts = f"{len(corpus):,} rows: {corpus.num_tokens:,} tokens, in {count:,} windows"
         return f"training on {counts}" + ("" if self.eval else "; one row in ten is held out")
 
     def evaluation_set(self, vocabulary: Vocabulary, limits: Shape) -> EvaluationSet:

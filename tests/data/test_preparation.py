@@ -118,15 +118,15 @@ def learned():
 
 
 @pytest.mark.parametrize("keep_end", [False, True])
-@pytest.mark.parametrize("text", [" ".join(sentences(20_000)), "x" * 200_003], ids=["words", "run"])
+@pytest.mark.parametrize("unit", [" ".join(sentences(30)), "x"], ids=["words", "run"])
 def test_a_huge_row_has_the_same_tokens_without_all_being_made(
-    text, keep_end, learned, monkeypatch
+    unit, keep_end, learned, monkeypatch
 ):
+    text = unit * (800_003 // len(unit))
     encoder, seen = Encoder("text", learned, Shape(32, 20), "p: ", keep_end), []
     with monkeypatch.context() as patch:
         patch.setattr(encoding, "LONG_TEXT_CHARACTERS", len(text) * 2)
         expected = encoder([(text, text)])
-    monkeypatch.setattr(encoding, "LONG_TEXT_CHARACTERS", 100)
     read = learned._reader(learned.options.special_tokens)
     monkeypatch.setattr(learned, "_reader", lambda _: lambda t: seen.append(len(t)) or read(t))
     np.testing.assert_equal(encoder([(text, text)]), expected)

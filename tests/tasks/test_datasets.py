@@ -9,8 +9,8 @@ from synth_flax.data.examples import PairList
 from synth_flax.data.tokenizers.building import build_tokenizer
 from synth_flax.errors import UserError
 from synth_flax.tasks.datasets import TaskSources, Vocabulary
-from synth_flax.tasks.registry import TASKS
 from synth_flax.tasks.masking import CorruptedSpans, corrupted_shape, longest_text
+from synth_flax.tasks.registry import TASKS
 from tests.runs import write_rows
 
 BYTES = build_tokenizer(TokenizerConfig(), tuple, 100)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from synth_flax.data import token_cache
-from synth_flax.data.config import DataConfig
 from synth_flax.data.encoding import Shape
 from synth_flax.data.tokenizers import sentence_piece
 from synth_flax.data.tokenizers.base import ByteTokenizer
@@ -15,7 +14,6 @@ from synth_flax.errors import UserError
 from synth_flax.tasks import evaluation_set
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.general import Classification
-from synth_flax.tasks.registry import TASKS
 from tests.runs import write_rows
 from tests.tasks.reading import examples_of
 from tests.tasks.reading import make_sources as sources
