@@ -4,22 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from synth_flax.api import compare, convert, export, load, train
     from synth_flax.data.records import Layout
-    from synth_flax.experiment.trained_model import load
     from synth_flax.layers.self_attention import SynthesizerAttention
+    from synth_flax.parallel.hosts import tune_process
     from synth_flax.tasks.registry import register_task
     from synth_flax.tasks.task import Example, Task
 
-__all__ = ["Example", "Layout", "SynthesizerAttention", "Task", "load", "register_task"]
+__all__ = [
+    "Example",
+    "Layout",
+    "SynthesizerAttention",
+    "Task",
+    "compare",
+    "convert",
+    "export",
+    "load",
+    "register_task",
+    "train",
+    "tune_process",
+]
 
-# Imported on first use, so that the layer alone costs no more than Flax.
+# Each name is imported on first use, so that the layer alone costs no more than Flax.
 _MODULES = {
+    **dict.fromkeys(["compare", "convert", "export", "load", "train"], "api"),
     "Example": "tasks.task",
     "Layout": "data.records",
     "SynthesizerAttention": "layers.self_attention",
     "Task": "tasks.task",
-    "load": "experiment.trained_model",
     "register_task": "tasks.registry",
+    "tune_process": "parallel.hosts",
 }
 
 

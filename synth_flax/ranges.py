@@ -1,27 +1,28 @@
 """Ranges for the numbers in config classes, which are checked when a config is read."""
 
-import dataclasses
 import math
 from typing import Annotated
 
+from annotated_types import Interval
 
-@dataclasses.dataclass(frozen=True)
-class Range:
-    description: str
-    low: float
-    high: float = math.inf
-    low_included: bool = True
-    high_included: bool = False
+Count = Annotated[int, Interval(ge=1)]
+Natural = Annotated[int, Interval(ge=0)]
+Seed = Annotated[int, Interval(ge=0, le=2**31 - 1)]
+Positive = Annotated[float, Interval(gt=0, lt=math.inf)]
+NonNegative = Annotated[float, Interval(ge=0, lt=math.inf)]
+Rate = Annotated[float, Interval(ge=0, lt=1)]
+Share = Annotated[float, Interval(gt=0, le=1)]
 
-    def __contains__(self, number: float) -> bool:
-        above = number >= self.low if self.low_included else number > self.low
-        return above and (number <= self.high if self.high_included else number < self.high)
-
-
-Count = Annotated[int, Range("at least 1", 1)]
-Natural = Annotated[int, Range("at least 0", 0)]
-Seed = Annotated[int, Range("from 0 to 2147483647", 0, 2**31)]
-Positive = Annotated[float, Range("above 0", 0, low_included=False)]
-NonNegative = Annotated[float, Range("at least 0", 0)]
-Rate = Annotated[float, Range("at least 0 and below 1", 0, 1)]
-Share = Annotated[float, Range("above 0 and at most 1", 0, 1, False, True)]
+# Past these, a value is a slip of the keyboard, which would hang a command or exhaust its memory.
+# They are not part of the types above, because a saved model must open whatever it was given.
+LIMITS = {
+    **dict.fromkeys(["model.num_layers", "model.num_decoder_layers", "model.num_heads"], 2**10),
+    **dict.fromkeys(["decode.beam_size", "data.buckets"], 2**10),
+    **dict.fromkeys(["model.width", "model.head_dim", "model.rank", "lora.rank"], 2**16),
+    **dict.fromkeys(["train.batch_size", "model.feed_forward_width"], 2**20),
+    **dict.fromkeys(["model.factor_size", "model.window", "model.sinks"], 2**20),
+    **dict.fromkeys(["tokenizer.vocab_size", "model.embedding_rows"], 2**22),
+    **dict.fromkeys(["model.max_length", "model.max_target_length"], 2**24),
+    **dict.fromkeys(["decode.max_new_tokens", "convert.tokens"], 2**24),
+    **dict.fromkeys(["train.steps", "convert.fit_steps"], 2**31 - 1),
+}

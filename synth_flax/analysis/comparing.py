@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 from etils import epath
@@ -13,18 +13,19 @@ from synth_flax.analysis.plots import AXIS_LABELS, draw_curves
 from synth_flax.analysis.results import (
     FAILED,
     FINISHED,
+    Axes,
     Point,
     Result,
     folder_name,
     grid_points,
-    spelled,
+    describe,
     to_csv,
     to_markdown,
 )
-from synth_flax.config.building import read_config, read_workdir
+from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config, read_workdir
 from synth_flax.config.records import flat_record, saved_config, without
 from synth_flax.config.run import Config
-from synth_flax.config.yaml_files import override_layer
+from synth_flax.config.yaml_files import Layer, override_layer, to_overrides
 from synth_flax.errors import Stopped, UserError, explain
 from synth_flax.experiment.trainer import Trainer
 from synth_flax.models.parameters import count_parameters
@@ -36,24 +37,24 @@ from synth_flax.runs.logs import read_log
 log = logging.getLogger(__name__)
 
 POINTS_ON_A_CURVE = 5
-# These may differ from what a run began with, and its result is still the one asked for.
+# A run in the grid's folder is still the one that was asked for if only these keys differ.
 FREE_KEYS = (
-    *("workdir", "parallel.*", "decode.*", "data.cache_dir", "model.kernel"),
-    *("model.remat", "model.scan", "train.accumulation", "train.steps", "train.*_every"),
-    *("train.keep_*", "train.profile_steps"),
+    *("workdir", *MACHINE_KEYS, "decode.*", "model.remat", "model.scan", "train.accumulation"),
+    *("train.steps", "train.*_every", "train.keep_*", "train.profile_steps"),
+    *("train.trackers", "train.resume_from"),
 )
 
 
-def compare(name: str, axes: Sequence[str], overrides: Sequence[str]) -> list[Result]:
-    """Rewrites the report after each run, unless none has finished: an earlier one then stays."""
+def compare(source: ConfigSource, axes: Axes, overrides: Iterable[str]) -> list[Result]:
+    """Rewrites the report after each run. Until one has finished, an earlier report stays."""
     fixed = override_layer(overrides)
-    workdir = files.absolute(read_workdir(name, fixed))
+    workdir = files.absolute(read_workdir(source, fixed))
     points = grid_points(axes, fixed)
     results = [Result(point, str(workdir / folder_name(point))) for point in points]
     configs: dict[int, Config] = {}
     for number, result in enumerate(results):
         try:
-            configs[number] = _configure(name, fixed | result.point | {"workdir": result.workdir})
+            configs[number] = _configure(source, fixed | result.point | {"workdir": result.workdir})
         except UserError as error:
             results[number] = dataclasses.replace(result, status=FAILED, error=str(error))
     if not configs:
@@ -62,10 +63,10 @@ def compare(name: str, axes: Sequence[str], overrides: Sequence[str]) -> list[Re
     join_hosts(next(iter(configs.values())).parallel)
     for result in results:
         if result.status == FAILED:
-            log.warning(f"will skip {spelled(result.point)}: {result.error}")
+            log.warning(f"will skip {describe(result.point)}: {result.error}")
 
     for number, config in configs.items():
-        log.info(f"run {number + 1} of {len(results)}: {spelled(results[number].point)}")
+        log.info(f"run {number + 1} of {len(results)}: {describe(results[number].point)}")
         results[number], stopped = _attempt(results[number], config)
         finished = any(result.status == FINISHED for result in results)
         if finished and is_lead_host():
@@ -77,8 +78,9 @@ def compare(name: str, axes: Sequence[str], overrides: Sequence[str]) -> list[Re
     return results
 
 
-def _configure(name: str, keys: dict[str, str | None]) -> Config:
-    config = read_config(name, [f"{key}={value or ''}" for key, value in keys.items()])
+def _configure(source: ConfigSource, keys: Layer) -> Config:
+    """Scores the run often enough to draw its curve, unless the keys say how often."""
+    config = read_config(source, to_overrides(keys))
     if "train.eval_every" in keys:
         return config
     every = min(config.train.eval_every, max(config.train.steps // POINTS_ON_A_CURVE, 1))
@@ -99,12 +101,12 @@ def _require_distinct_attention(point: Point, configs: Sequence[Config]) -> None
 
 
 def _attempt(result: Result, config: Config) -> tuple[Result, Stopped | None]:
-    """A signal that comes as a run is finishing lets it finish, and must stop the next."""
+    """Trains one run. A signal that came too late to stop it is returned, to stop the next."""
     try:
         _require_same_run(config)
         trainer = Trainer(config)
         scores = trainer.run()
-    except Exception as error:  # Divergence, no memory, a user's own task: the next may do better.
+    except Exception as error:  # Divergence or a fault in a plugin need not affect the next run.
         cause = explain(error) or repr(error)
         log.error(f"failed: {cause}", exc_info=explain(error) is None)
         return dataclasses.replace(result, status=FAILED, error=cause), None
@@ -121,7 +123,7 @@ def _attempt(result: Result, config: Config) -> tuple[Result, Stopped | None]:
 
 
 def _require_same_run(config: Config) -> None:
-    """`train` lets a run go on with another rate, say. A table must not pass that off as fresh."""
+    """`train` can resume with another learning rate, say, but the table would then mislead."""
     checkpoint = latest_checkpoint(config.workdir)
     if checkpoint is None:
         return

@@ -30,7 +30,9 @@ class Texts(NamedTuple):
     examples: int
 
 
-class Findings(NamedTuple):
+class ModelAttention(NamedTuple):
+    """By layer: the maps of the first text, histograms over all texts, and mixtures' weights."""
+
     first_maps: dict[str, AttentionMap]
     histograms: dict[str, Histogram]
     mixtures: dict[str, dict[str, float]]
@@ -38,12 +40,12 @@ class Findings(NamedTuple):
 
 def inspect(
     models: Sequence[str], overrides: Sequence[str], texts: Texts, output: str
-) -> dict[str, Findings]:
+) -> dict[str, ModelAttention]:
     """Holds one model at a time, and writes nothing until all of them are read."""
     folder = files.absolute(output)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{output} is a file, and not a folder")
-    found = {name: _examine(name, load(name, overrides), texts) for name in dict.fromkeys(models)}
+    found = {name: _read_attention(name, load(name, overrides), texts) for name in dict.fromkeys(models)}
     if is_lead_host():
         folder.mkdir(parents=True, exist_ok=True)
         earlier = {path.stem for path in folder.glob("*.png")}
@@ -57,7 +59,7 @@ def inspect(
     return found
 
 
-def _examine(name: str, model: TrainedModel, texts: Texts) -> Findings:
+def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttention:
     first: dict[str, AttentionMap] = {}
     histograms: dict[str, Histogram] = collections.defaultdict(Histogram)
     for maps in _maps(name, model, texts):
@@ -67,7 +69,7 @@ def _examine(name: str, model: TrainedModel, texts: Texts) -> Findings:
             histograms[layer].add(attention.weights, causal)
     if not first:
         raise UserError(f"{texts.file or name}: there is no text to read")
-    return Findings(first, histograms, model.mixture_weights())
+    return ModelAttention(first, histograms, model.mixture_weights())
 
 
 def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, AttentionMap]]:
@@ -82,7 +84,7 @@ def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, At
         raise UserError(f"{name}: {error}; or give --text, --input or data.eval") from error
 
 
-def _pictures(found: dict[str, Findings]) -> Iterator[tuple[str, Figure]]:
+def _pictures(found: dict[str, ModelAttention]) -> Iterator[tuple[str, Figure]]:
     for number, (name, own) in enumerate(found.items(), start=1):
         prefix = f"model_{number}_" if len(found) > 1 else ""
         for layer, attention in own.first_maps.items():

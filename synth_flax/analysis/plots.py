@@ -20,7 +20,6 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from synth_flax import files
 from synth_flax.analysis.results import Result, group_seeds, headline_scores
 from synth_flax.inference.attention_maps import AttentionMap
-from synth_flax.synthesizers.registry import VARIANTS
 
 DEFAULT_FONT = "DejaVu Sans"
 STYLE: dict[Any, Any] = {
@@ -107,7 +106,7 @@ def _draw_group(
 
 
 def _seconds_per_step(runs: Sequence[Result]) -> float:
-    """Not a number if no step was timed, as the first never is."""
+    """The first step is never timed, so this is NaN for runs of one step."""
     figures = [run.figures for run in runs]
     return float(np.mean([own.get("seconds", np.nan) / max(own["steps"], 1) for own in figures]))
 
@@ -181,7 +180,8 @@ def draw_histograms(models: Mapping[str, Mapping[str, Histogram]]) -> Figure:
 
 def draw_mixtures(models: Mapping[str, Mapping[str, Mapping[str, float]]]) -> Figure:
     """A panel for each model, with a bar for each layer that its parts divide."""
-    colours = {name: f"C{number}" for number, name in enumerate(VARIANTS)}
+    names = {part for own in models.values() for parts in own.values() for part in parts}
+    colours = {name: f"C{number}" for number, name in enumerate(sorted(names))}
     height = 0.9 + 0.3 * max(map(len, models.values()))
     figure, panels = _grid(len(models), (7, height), most_columns=1)
     bars = {}

@@ -8,22 +8,25 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from synth_flax.config.yaml_files import Layer
+from synth_flax.config.yaml_files import Layer, as_text
 from synth_flax.errors import UserError
 from synth_flax.tasks.task import Metrics
 
+# The values of one run in a grid, by key.
 Point = dict[str, str]
+# Each key's values: `{"seed": [0, 1]}`, or `["seed=0,1"]` as on the command line.
+Axes = Mapping[str, Iterable[Any]] | Sequence[str]
 
 LONGEST_NAME = 120
 # A comma with no closing bracket ahead of it, unless another opens first.
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 FINISHED, FAILED, PENDING = "finished", "failed", "pending"
-# What `evaluate` says of the data, and not of the model.
+# These entries of an evaluation count the data, so they are not scores.
 COUNTS = ("examples", "tokens", "truncated", "skipped")
 # The heading, unit and format of each cost.
 COSTS = {
@@ -36,33 +39,42 @@ _FORMULA = re.compile(r"\s*[=+@-]")
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def grid_points(axes: Sequence[str], fixed: Layer) -> list[Point]:
-    """The last axis changes fastest. Brackets keep a list together: `key=a,[a,b]`."""
+def grid_points(axes: Axes, fixed: Layer) -> list[Point]:
+    """Every combination of the axes' values. The last axis changes fastest."""
+    if isinstance(axes, str) or not axes:
+        raise UserError("compare needs keys and their values, such as over={'seed': [0, 1]}")
     values: dict[str, list[str]] = {}
-    for axis in axes:
-        key, equals, text = axis.partition("=")
-        if not (key and equals and text):
-            raise UserError(f"--over takes key=a,b, not {axis!r}")
+    for key, given in axes.items() if isinstance(axes, Mapping) else map(_read_axis, axes):
         if key in values or key in fixed:
             raise UserError(f"{key} is given twice; list all its values in one --over")
         if key == "workdir":
             raise UserError("workdir holds the whole comparison, so --over cannot change it")
-        values[key] = [_unbracketed(value) for value in _COMMA_OUTSIDE_BRACKETS.split(text)]
-        if "" in values[key]:
-            raise UserError(f"--over {axis} has an empty value; write null to unset a key")
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise UserError(f"{key} needs a list of values to compare, not {given!r}")
+        values[key] = [as_text(value) for value in given]
+        if not values[key] or "" in values[key]:
+            raise UserError(f"--over {key} has an empty value; write null to unset a key")
         if len(set(values[key])) < len(values[key]):
-            raise UserError(f"--over {axis} repeats a value")
+            raise UserError(f"--over {key} repeats a value")
     return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
 
 
-def spelled(point: Point) -> str:
+def _read_axis(axis: str) -> tuple[str, list[str]]:
+    """Brackets keep a list together: `key=a,[a,b]` has two values."""
+    key, equals, text = axis.partition("=")
+    if not (key and equals and text):
+        raise UserError(f"--over takes key=a,b, not {axis!r}")
+    return key, [_unbracketed(value) for value in _COMMA_OUTSIDE_BRACKETS.split(text)]
+
+
+def describe(point: Point) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 
 def folder_name(point: Point) -> str:
-    """The same whatever else the grid holds, so that a grid can grow and keep its runs."""
+    """The name depends on the point alone, so that a grid can grow and keep its runs."""
     name = ",".join(f"{key}={value}" for key, value in sorted(point.items()))
-    # In lower case, as some file systems would take two spellings for one folder.
+    # Some file systems ignore case, so a name with capitals is lowered and gets a hash.
     safe = re.sub(r"[^a-z0-9_.,=+-]", "_", name.lower())[:LONGEST_NAME]
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
@@ -129,7 +141,7 @@ def group_seeds(results: Sequence[Result]) -> list[Group]:
 
 
 def headline_scores(results: Sequence[Result]) -> list[str]:
-    """Those of the whole run, and not of one task in a mixture. The loss comes first."""
+    """The names of the scores of a whole run, and not of one task in it. The loss comes first."""
     names = dict.fromkeys(name for result in results for name in result.quality)
     return [name for name in names if "/" not in name or name.endswith("/average")]
 
@@ -141,7 +153,7 @@ def to_csv(results: Sequence[Result]) -> str:
     writer.writeheader()
     for run in results:
         words = {**run.point, "status": run.status, "workdir": run.workdir, "error": run.error}
-        writer.writerow({key: _inert(word) for key, word in words.items()} | run.figures)
+        writer.writerow({key: _not_a_formula(word) for key, word in words.items()} | run.figures)
     return text.getvalue()
 
 
@@ -157,7 +169,7 @@ def to_markdown(results: Sequence[Result]) -> str:
     notes = ["Mean ± standard deviation over seeds."] if "±" in table else []
     for run in results:
         if run.status == FAILED:
-            notes.append(_escaped(f"Failed, {spelled(run.point)}: {run.error}"))
+            notes.append(_escaped(f"Failed, {describe(run.point)}: {run.error}"))
     return "\n\n".join([table, *notes]) + "\n"
 
 
@@ -187,7 +199,7 @@ def _mean_and_spread(values: Sequence[float], decimals: int) -> str:
     return f"{mean:{form}} ± {statistics.stdev(values):{form}}"
 
 
-def _inert(text: str) -> str:
+def _not_a_formula(text: str) -> str:
     """A spreadsheet would run a cell that starts as a formula does."""
     return f"'{text}" if _FORMULA.match(text) else text
 

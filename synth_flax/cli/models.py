@@ -1,13 +1,15 @@
 """`convert`, `export`, `compare` and `inspect`: the commands that make and study models."""
 
 import json
+import logging
 import re
 
 import click
 from tabulate import tabulate
 
-from synth_flax.cli.command import Command, json_option, overrides_argument, show
+from synth_flax.cli.command import Command, echo, json_option, overrides_argument, show
 
+log = logging.getLogger(__name__)
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what OUT holds.")
 
 
@@ -24,20 +26,17 @@ def convert(
 
     Run it again to resume. train.steps=0 skips the recovery.
     """
-    from synth_flax.conversion import converting
-    from synth_flax.parallel.hosts import is_lead_host
+    from synth_flax import api
     from synth_flax.runs.logs import finite
 
-    layers, before, after = converting.convert(model, _folder(out), overrides, overwrite)
-    if not is_lead_host():
-        return
+    layers, before, after = api.convert(model, _folder(out), overrides, overwrite=overwrite)
     names = list(map(str, layers))
     if as_json:
-        click.echo(json.dumps({"layers": names, "before": finite(before), "after": finite(after)}))
+        echo(json.dumps({"layers": names, "before": finite(before), "after": finite(after)}))
         return
     rows = [(key, show(before[key]), show(after[key])) for key in after if key != "bleu_signature"]
-    click.echo(f"converted layers: {', '.join(names) or 'none'}")
-    click.echo(tabulate(rows, ["", "before", "after"], "plain", disable_numparse=True))
+    echo(f"converted layers: {', '.join(names) or 'none'}")
+    echo(tabulate(rows, ["", "before", "after"], "plain", disable_numparse=True))
 
 
 @click.command(cls=Command)
@@ -47,10 +46,10 @@ def convert(
 @overwrite_option
 def export(model: str, out: str, overrides: tuple[str, ...], overwrite: bool) -> None:
     """Write MODEL to the folder OUT as safetensors, with its config, tokenizer and a model card."""
-    from synth_flax.experiment import exporting
+    from synth_flax import api
 
-    exporting.export(model, _folder(out), overrides, overwrite)
-    click.echo(f"exported to {out}", err=True)
+    api.export(model, _folder(out), overrides, overwrite=overwrite)
+    log.info(f"exported to {out}")
 
 
 def _folder(out: str) -> str:
@@ -75,13 +74,11 @@ def compare(config: str, overrides: tuple[str, ...], axes: tuple[str, ...]) -> N
 
     Run it again to resume. It goes on past a run that fails, and then exits with status 1.
     """
-    from synth_flax.analysis import comparing
+    from synth_flax import api
     from synth_flax.analysis.results import FAILED, to_markdown
-    from synth_flax.parallel.hosts import is_lead_host
 
-    results = comparing.compare(config, axes, overrides)
-    if is_lead_host():
-        click.echo(to_markdown(results), nl=False)
+    results = api.compare(config, overrides, over=axes)
+    echo(to_markdown(results), newline=False)
     if failed := sum(result.status == FAILED for result in results):
         raise click.ClickException(f"{failed} of {len(results)} runs failed")
 
@@ -113,7 +110,6 @@ def inspect(
     """
     from synth_flax.analysis import inspecting
     from synth_flax.analysis.plots import EDGES
-    from synth_flax.parallel.hosts import is_lead_host
     from synth_flax.pretrained.locate import may_exist
 
     # The runs of a comparison have = in their names too.
@@ -129,6 +125,5 @@ def inspect(
         for name, found in inspecting.inspect(models, overrides, texts, output).items()
         for layer, histogram in found.histograms.items()
     ]
-    if is_lead_host():
-        headings = ["model", "layer", "standard deviation", f"share below {EDGES[1]}"]
-        click.echo(tabulate(rows, headings, "plain", floatfmt=".4f", disable_numparse=[0]))
+    headings = ["model", "layer", "standard deviation", f"share below {EDGES[1]}"]
+    echo(tabulate(rows, headings, "plain", floatfmt=".4f", disable_numparse=[0]))

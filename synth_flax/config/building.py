@@ -2,35 +2,63 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from synth_flax.config.records import (
     architecture_keys,
     differences,
     flat_record,
     saved_config,
+    select,
     without,
 )
 from synth_flax.config.run import Config
-from synth_flax.config.schema import from_mapping
-from synth_flax.config.yaml_files import Layer, file_layers, find_config, nest, override_layer
+from synth_flax.config.schema import flatten, from_mapping
+from synth_flax.config.yaml_files import (
+    Layer,
+    file_layers,
+    find_config,
+    nest,
+    override_layer,
+    with_bases,
+)
 from synth_flax.data.encoding import Shape
-from synth_flax.errors import UserError
+from synth_flax.errors import UnknownName, UserError
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.models.shapes import variable_shapes
+from synth_flax.plugins import REGISTRIES
 from synth_flax.pretrained.locate import may_exist, open_model
+from synth_flax.ranges import LIMITS
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.saved import SavedModel
 from synth_flax.synthesizers.factorized_dense import factor_sizes
 
 log = logging.getLogger(__name__)
 
+# A named config, a YAML file, or the keys that such a file would hold.
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
 SIDE_KEYS = ("model.encoder_attention", "model.decoder_attention")
 LENGTH_KEYS = ("model.max_length", "model.max_target_length")
+MACHINE_KEYS = ("parallel.*", "data.cache_dir", "model.kernel")
 CHANGEABLE_KEYS = (
     *("model.attention", *SIDE_KEYS, *LENGTH_KEYS),
     *("model.mixing", "model.rank", "model.factor_size", "model.position_bias"),
+    *("model.window", "model.sinks", "model.options.*"),
+)
+# The keys on the right follow the one on the left, unless they are set themselves.
+_FOLLOWERS = {
+    "model.num_layers": ("model.num_decoder_layers",),
+    "model.width": ("model.head_dim", "model.feed_forward_width"),
+    "model.num_heads": ("model.head_dim",),
+    "model.attention": SIDE_KEYS,
+}
+_SET_BY_SIZE = (
+    *("model.width", "model.num_layers", "model.num_heads"),
+    *("model.num_decoder_layers", "model.head_dim", "model.feed_forward_width"),
 )
 
 
@@ -39,15 +67,20 @@ class OtherKind(UserError):
         super().__init__(f"task '{task}' needs another kind of model than '{before.task}'")
 
 
-def read_config(name: str, overrides: Iterable[str] = (), *, needs_origin: bool = True) -> Config:
+def read_config(
+    source: ConfigSource, overrides: Iterable[str] = (), *, needs_origin: bool = True
+) -> Config:
     """With `init_from`, that model's architecture replaces the file's.
 
     Without `needs_origin`, it may be a run that is yet to be trained, and the file's then stands.
     """
-    layers, last = _file_layers(name), override_layer(overrides)
+    layers, last = _file_layers(source), override_layer(overrides)
     workdir, init_from = (_last(key, [*layers, last]) for key in ("workdir", "init_from"))
     if not (workdir and init_from and (needs_origin or may_exist(init_from))):
-        return build_config([*layers, last])
+        *layers, last = _with_size_applied([*layers, last], workdir)
+        config = build_config([*layers, last])
+        _warn_of_unfollowed(layers, last)
+        return config
     if own := latest_checkpoint(workdir):  # It has its own copy of all that it took.
         try:
             return inherit_from(own, [*layers, architecture_keys(saved_config(own))], last)
@@ -59,13 +92,50 @@ def read_config(name: str, overrides: Iterable[str] = (), *, needs_origin: bool 
     return config
 
 
-def read_workdir(name: str, overrides: Layer) -> str:
-    return _last("workdir", [*_file_layers(name), overrides]) or Config.workdir
+def read_workdir(source: ConfigSource, overrides: Layer) -> str:
+    return _last("workdir", [*_file_layers(source), overrides]) or Config.workdir
 
 
-def _file_layers(name: str) -> list[Layer]:
-    path = find_config(name)
+def _file_layers(source: ConfigSource) -> list[Layer]:
+    if isinstance(source, Mapping):
+        return [{"workdir": Config.workdir}, *with_bases(flatten(source))]
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"a config is a name, a path or a dict, not a {type(source).__name__}")
+    path = find_config(os.fspath(source))
     return [{"workdir": f"runs/{path.stem}"}, *file_layers(path)]
+
+
+def _with_size_applied(layers: list[Layer], workdir: str | None) -> list[Layer]:
+    """A `model.size` replaces the widths and depths that the layers before it set."""
+    place = max((i for i, layer in enumerate(layers) if "model.size" in layer), default=0)
+    earlier, later = layers[:place], layers[place:]
+    replaced = {
+        key: value
+        for key in _SET_BY_SIZE
+        if (value := _last(key, earlier)) and not _last(key, later)
+    }
+    if not replaced:
+        return layers
+    names = ", ".join(f"{key}={value}" for key, value in replaced.items())
+    # Version 0.1 let the earlier values stand, and the command that began a run must resume it.
+    if workdir and (own := latest_checkpoint(workdir)):
+        saved = flat_record(saved_config(own))
+        if all(str(saved[key]) == value for key, value in replaced.items()):
+            log.info(f"{workdir} keeps the {names} that it began with")
+            return layers
+    log.info(f"model.size={_last('model.size', later)} replaces the config's {names}")
+    return [*(without(layer, list(replaced)) for layer in earlier), *later]
+
+
+def _warn_of_unfollowed(layers: Sequence[Layer], overrides: Layer) -> None:
+    """An override can do less than it seems to, if the file pins the keys that would follow it."""
+    for key in overrides:
+        for follower in _FOLLOWERS.get(key, ()):
+            pinned = next((layer[follower] for layer in layers[::-1] if follower in layer), None)
+            if pinned and follower not in overrides:
+                log.warning(
+                    f"{key} does not change {follower}, which the config sets to {_spelled(pinned)}"
+                )
 
 
 def _warn_of_replaced(file: Layer, config: Config) -> None:
@@ -78,21 +148,26 @@ def _warn_of_replaced(file: Layer, config: Config) -> None:
         log.warning(f"init_from replaces {', '.join(replaced)}, unless given as overrides")
 
 
-def build_config(layers: Sequence[Layer]) -> Config:
+def build_config(layers: Sequence[Layer], limits: Mapping[str, int] = LIMITS) -> Config:
     merged: Layer = {}
     for layer in layers:
         if "data.train" in layer:  # Held-out data from a layer below belongs to other data.
             merged.pop("data.eval", None)
         merged |= layer
-    config = from_mapping(Config, nest(merged))
-    config.check()
+    try:
+        config = from_mapping(Config, nest(merged), limits)
+        config.check()
+    except UnknownName as error:
+        if error.kind in REGISTRIES:
+            raise UserError(f"{error} (one of your own needs --plugin FILE)") from None
+        raise
     return config
 
 
 def reusable_keys(saved: SavedModel, overrides: Layer) -> Layer:
     """A saved config, less what belongs to the machines that trained it or to other data."""
     kept = flat_record(saved_config(saved))
-    dropped = ["parallel.*", "data.cache_dir", "model.kernel"]
+    dropped = [*MACHINE_KEYS, "train.resume_from", "train.trackers", "train.early_stopping"]
     if overrides.get("task", kept["task"]) != kept["task"]:
         dropped += ["data.train", "data.eval*", "data.prefix", "data.*column*", "data.quoted"]
         dropped += ["data.label_names.*"]
@@ -123,9 +198,10 @@ def config_to_open(saved: SavedModel, overrides: Layer) -> tuple[Config, Shape]:
     """The config to open the model with, and the lengths to feed it, which may be shorter."""
     kept, trained = reusable_keys(saved, overrides), saved_config(saved)
     overrides = with_one_length(trained, overrides)
-    asked = build_config([kept, overrides])
+    limits = select(LIMITS, list(overrides))
+    asked = build_config([kept, overrides], limits)
     lengths = {key: max(kept[key], flat_record(asked)[key]) for key in LENGTH_KEYS}
-    config = build_config([kept, overrides, lengths])
+    config = build_config([kept, overrides, lengths], limits={})
 
     if config.architecture is not trained.architecture:
         raise OtherKind(config.task, trained)

@@ -12,20 +12,24 @@ from synth_flax.config.schema import flatten, from_mapping
 from synth_flax.config.yaml_files import Layer, nest
 from synth_flax.data.sources.resolve import absolute_source
 from synth_flax.errors import UserError
+from synth_flax.plugins import plugins_among, require_registered
 from synth_flax.pretrained.hub import absolute_model
 from synth_flax.runs.checkpoints import Checkpoint, latest_checkpoint
 from synth_flax.runs.saved import SavedModel, Unreadable
 from synth_flax.tasks.datasets import Vocabulary
+from synth_flax.tasks.registry import task_names
 
 # Keys of the model that leave its weights, and what they mean, alone.
-_RUNTIME_KEYS = tuple(
-    f"model.{name}" for name in ("dropout", "attention_dropout", "dtype", "kernel", "remat", "scan")
+_RUNTIME_KEYS = (
+    *("model.dropout", "model.attention_dropout", "model.dtype", "model.precision"),
+    *("model.kernel", "model.remat", "model.scan", "tokenizer.special_tokens"),
 )
 _ARCHITECTURE = ("model.*", "tokenizer.*")
 # Besides the architecture, these decide the order of the data or the optimizer's state.
 FIXED_FOR_A_RUN = (
     "task",
     "seed",
+    "tokenizer.special_tokens",
     "train.batch_size",
     "train.freeze",
     "lora.*",
@@ -38,8 +42,11 @@ FIXED_FOR_A_RUN = (
 
 
 def saved_config(saved: SavedModel) -> Config:
+    config = saved.record["config"]
+    tasks = [name.strip() for name in str(config.get("task", Config.task)).split("+")]
+    require_registered(os.fspath(saved.path), saved.record.get("plugins", {}), tasks)
     try:
-        return from_mapping(Config, saved.record["config"])
+        return from_mapping(Config, config, limits={})
     except UserError as error:
         raise Unreadable(saved.path, f"in its config, {error}") from error
 
@@ -65,11 +72,15 @@ def flat_record(config: Config) -> Layer:
 
 def model_record(config: Config, vocabulary: Vocabulary, lineage: dict[str, Any]) -> dict[str, Any]:
     """All that it takes to open a model, besides its variables."""
+    attention = select(flat_record(config), ["model.*attention"]).values()
+    variants = {part.strip() for names in attention for name in names for part in name.split("+")}
+    plugins = plugins_among(sorted(variants), task_names(config.task))
     return {
         "config": to_record(config),
         "tokenizer": vocabulary.tokenizer.to_json(),
         "labels": list(vocabulary.labels),
         "lineage": lineage,
+        **({"plugins": plugins} if plugins else {}),
     }
 
 
@@ -82,14 +93,14 @@ def differences(
 ) -> list[str]:
     """How the architecture and `more_keys` differ, in words."""
     old, new = (flatten(dataclasses.asdict(config)) for config in (before, after))
-    keys = select(old | new, (*_ARCHITECTURE, *more_keys))
+    keys = without(select(old | new, _ARCHITECTURE), _RUNTIME_KEYS) | select(old | new, more_keys)
 
     def show(value: Any) -> str:
         return ",".join(value) or "unset" if isinstance(value, tuple) else str(value)
 
     return [
         f"{key} was {show(old.get(key))} and is now {show(new.get(key))}"
-        for key in without(keys, (*_RUNTIME_KEYS, "tokenizer.path", *ignored))
+        for key in without(keys, ("tokenizer.path", *ignored))
         if old.get(key) != new.get(key)
     ]
 

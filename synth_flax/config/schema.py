@@ -1,25 +1,38 @@
-"""Builds a config dataclass from nested mappings, reading each value by its field's type."""
+"""Builds a config dataclass from nested mappings, with pydantic, and words its complaints."""
 
+import contextlib
 import dataclasses
+import functools
+import math
 import types
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic
+
 from synth_flax.errors import UserError, require_known
+from synth_flax.ranges import LIMITS
 
-Config = TypeVar("Config")
+Section = TypeVar("Section")
 
-_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True)
-_BOOLEANS |= dict.fromkeys(["false", "no", "off", "0"], False)
+_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def from_mapping(cls: type[Config], values: Mapping[str, Any]) -> Config:
-    return _section(cls, values, "", sorted(all_keys(cls)))
+def from_mapping(
+    cls: type[Section], values: Mapping[str, Any], limits: Mapping[str, int] = LIMITS
+) -> Section:
+    """`limits` has the greatest value of some keys. Any fault is a `UserError` of one line."""
+    try:
+        return _adapter(cls).validate_python(_respelled(cls, values, "", limits), extra="forbid")
+    except pydantic.ValidationError as error:
+        raise _complaint(cls, error.errors()[0]) from None
 
 
 def all_keys(cls: Any, prefix: str = "") -> Iterator[str]:
-    for name, kind in typing.get_type_hints(cls).items():
+    for name, kind in _fields(cls).items():
         if dataclasses.is_dataclass(kind):
             yield from all_keys(kind, f"{prefix}{name}.")
         else:
@@ -30,77 +43,110 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
         nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
     return flat
 
 
-def _section(cls: Any, values: Any, prefix: str, keys: list[str]) -> Any:
-    kinds = typing.get_type_hints(cls, include_extras=True)
-    arguments = {}
-    for name, value in _mapping(values, prefix.rstrip(".")).items():
-        if name not in kinds:
-            _refuse_key(prefix, name, value, [*keys, *all_keys(cls, prefix)])
-        arguments[name] = _read(kinds[name], value, prefix + name, keys)
-    return cls(**arguments)
+def _respelled(kind: Any, value: Any, key: str, limits: Mapping[str, int]) -> Any:
+    """Turns the spellings that pydantic lacks into its own: `a,b`, `1e3`, and an empty section.
 
-
-def _refuse_key(prefix: str, name: str, value: Any, keys: list[str]) -> None:
-    key = next(iter(flatten({name: value}, prefix)), prefix + name)
-    misplaced = [known for known in keys if known.rpartition(".")[2] == name]
-    if misplaced:
-        raise UserError(f"unknown key '{key}'; did you mean '{misplaced[0]}'?")
-    require_known("key", key, keys)
-
-
-def _mapping(value: Any, key: str) -> Mapping[str, Any]:
-    if value is not None and not isinstance(value, Mapping):
-        raise UserError(f"{key} is a section of keys, and cannot be {value!r}")
-    return value or {}
-
-
-def _read(kind: Any, value: Any, key: str, keys: list[str]) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        return _section(kind, value, f"{key}.", keys)
-    if origin is dict:
-        if isinstance(value, str | list):
-            raise UserError(f"{key} is a section of keys; set each as {key}.KEY, not as {value!r}")
-        items = _mapping(value, key).items()
-        return {name: _read(arguments[1], item, f"{key}.{name}", keys) for name, item in items}
-    if origin is tuple:
-        if isinstance(value, str):
-            # Only a pair of brackets: a pattern such as `layers_[01]` keeps its own.
-            inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-            value = [item.strip(" '\"") for item in inner.split(",") if item.strip()]
-        if isinstance(value, list | tuple | None):
-            return tuple(_read(arguments[0], item, key, keys) for item in value or ())
-    if origin in (typing.Union, types.UnionType):
-        # Ours are `X | None` and `X | Literal[...]`.
-        main, other = arguments
-        special = (None,) if other is types.NoneType else typing.get_args(other)
-        return value if value in special else _read(main, value, key, keys)
-    if value is None:
-        raise UserError(f"{key} needs a value")
-    if isinstance(value, Mapping | list | tuple):
-        raise UserError(f"{key} takes a single value, not {value!r}")
-    if origin is Literal:
-        require_known(key, str(value), arguments)
+    Other single values become text, so a value reads the same from Python as from a file.
+    """
+    if _is_section(kind) and isinstance(value, Mapping | None):
+        return {
+            name: _respelled(_field(kind, name), item, f"{key}.{name}" if key else name, limits)
+            for name, item in (value or {}).items()
+        }
+    if typing.get_origin(kind) is tuple and not isinstance(value, Mapping):
+        items = value if isinstance(value, list | tuple) else _split(value)
+        return [_respelled(typing.get_args(kind)[0], item, key, limits) for item in items]
+    if isinstance(value, Mapping | list | tuple | None):
         return value
-    if origin is Annotated:
-        number, allowed = _read(arguments[0], value, key, keys), arguments[1]
-        if number not in allowed:
-            raise UserError(f"{key} must be {allowed.description}, not {value}")
+    if _main_type(kind)[0] is int and (number := _whole_number(str(value))) is not None:
+        if number > limits.get(key, number):
+            raise UserError(f"{key} must be at most {limits[key]:,}, not {number:,}")
         return number
-    return _scalar(kind, str(value), key)
+    return str(value)
 
 
-def _scalar(kind: type, text: str, key: str) -> Any:
-    try:
-        if kind is bool:
-            return _BOOLEANS[text.lower()]
-        if kind is int and float(text).is_integer():
+def _split(value: object) -> list[str]:
+    text = "" if value is None else str(value)
+    # Only a pair of brackets is removed, so a pattern such as `layers_[01]` keeps its own.
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [item.strip(" '\"") for item in inner.split(",") if item.strip()]
+
+
+def _whole_number(text: str) -> int | None:
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer():
             return int(float(text))
-        return kind(text)
-    except (KeyError, ValueError):
-        expected = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise UserError(f"{key} must be {expected}, not {text!r}") from None
+    return None
+
+
+def _complaint(cls: Any, error: Mapping[str, Any]) -> UserError:
+    """Pydantic's account of a fault, in terms of the dotted key that the user wrote."""
+    if isinstance(cause := error.get("ctx", {}).get("error"), UserError):
+        return cause  # A section's own `__post_init__` raised it.
+    section, kind, names, value = cls, cls, [], error["input"]
+    for name in error["loc"]:
+        if _is_section(kind):  # Below a section, pydantic also names items and sides of a union.
+            section, kind, names = kind, _field(kind, name), [*names, str(name)]
+    key, (main, bounds) = ".".join(names), _main_type(kind)
+    if kind is None:
+        return _unknown_key(key, value, [*sorted(all_keys(cls)), *_siblings(key, section)])
+    if dataclasses.is_dataclass(kind):
+        return UserError(f"{key} is a section of keys, and cannot be {value!r}")
+    if _is_section(kind):
+        return UserError(f"{key} is a section of keys; set each as {key}.KEY, not as {value!r}")
+    if value is None:
+        return UserError(f"{key} needs a value")
+    if isinstance(value, Mapping | list | tuple):
+        return UserError(f"{key} takes a single value, not {value!r}")
+    if typing.get_origin(main) is Literal:
+        require_known(key, value, typing.get_args(main))
+    if error["type"].startswith(("greater_than", "less_than")):
+        return UserError(f"{key} must be {_in_words(bounds)}, not {value}")
+    expected = _EXPECTED.get(error["type"].partition("_")[0])
+    return UserError(f"{key} must be {expected}, not {value!r}" if expected else error["msg"])
+
+
+def _unknown_key(key: str, value: Any, known: list[str]) -> UserError:
+    name, written = key.rpartition(".")[2], next(iter(flatten({key: value})), key)
+    misplaced = [each for each in known if each.rpartition(".")[2] == name]
+    if not misplaced:
+        require_known("key", written, known)
+    return UserError(f"unknown key '{written}'; did you mean '{misplaced[0]}'?")
+
+
+def _siblings(key: str, section: Any) -> Iterator[str]:
+    """Under a name of the user's, as in `data.tasks.NAME`, these are not among all the keys."""
+    return all_keys(section, "".join(key.rpartition(".")[:2]))
+
+
+def _in_words(bounds: Any) -> str:
+    limits = ((words, getattr(bounds, name)) for name, words in _BOUNDS.items())
+    return " and ".join(f"{words} {at}" for words, at in limits if at not in (None, math.inf))
+
+
+@functools.cache
+def _fields(cls: Any) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+def _is_section(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) or typing.get_origin(kind) in (dict, Mapping)
+
+
+def _field(section: Any, name: str) -> Any:
+    """The type of a section's key, or None if it has no such key."""
+    if dataclasses.is_dataclass(section):
+        return _fields(section).get(name)
+    return typing.get_args(section)[1]
+
+
+def _main_type(kind: Any) -> tuple[Any, Any]:
+    """The type and the bounds, if any, of `X` in `X | None`, `tuple[X, ...]` or `X` itself."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType, tuple):
+        return _main_type(arguments[0])
+    return (arguments[0], arguments[1]) if origin is Annotated else (kind, None)

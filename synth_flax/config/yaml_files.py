@@ -144,21 +144,29 @@ def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         raise UserError(f"configs extend each other in a circle: {circle}")
     if len(extended_by) > MAX_EXTENDED:
         raise UserError(f"{extended_by[0]} extends a chain of more than {MAX_EXTENDED} configs")
-    layer = read_yaml(path)
-    base = layer.pop("extends", None)
+    return with_bases(read_yaml(path), (*extended_by, path))
+
+
+def with_bases(layer: Layer, files: tuple[Path, ...] = ()) -> list[Layer]:
+    """The layers that `extends` leads to, and then this one. It is from the last of any `files`."""
+    path = files[-1] if files else None
+    where, base = path or "the config", layer.pop("extends", None)
     if base is None:
         return [layer]
-    if not isinstance(base, str):
-        raise UserError(f"{path}: extends takes one config, not a list")
+    if isinstance(base, list | tuple):
+        raise UserError(f"{where}: extends takes one config, not a list")
     try:
-        found = find_config(base, path)
+        found = find_config(str(base), path)
     except UserError as error:
-        raise UserError(f"{path} extends {base!r}: {error}") from None
-    return [*file_layers(found, (*extended_by, path)), layer]
+        raise UserError(f"{where} extends {base!r}: {error}") from None
+    return [*file_layers(found, files), layer]
 
 
 def override_layer(overrides: Iterable[str]) -> Layer:
     """The last value of a repeated key wins, so that a script's own can be overridden in turn."""
+    if isinstance(overrides, str | Mapping):
+        kind = "one string" if isinstance(overrides, str) else "a dict"
+        raise UserError(f"give a list of overrides such as 'train.steps=50', not {kind}")
     layer: Layer = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -169,6 +177,19 @@ def override_layer(overrides: Iterable[str]) -> Layer:
             log.warning(f"{key} is given more than once; using the later value, {text!r}")
         layer[key] = value
     return layer
+
+
+def to_overrides(layer: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={as_text(value)}" for key, value in layer.items()]
+
+
+def as_text(value: Any) -> str:
+    """A value as an override spells it."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

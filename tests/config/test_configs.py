@@ -1,15 +1,20 @@
 import json
+import logging
+import shutil
 
 import numpy as np
 import pytest
 import yaml
 
-from synth_flax.config.building import read_config
+from synth_flax.config.building import config_to_open, read_config
 from synth_flax.config.records import to_record
 from synth_flax.config.run import Config
 from synth_flax.config.schema import all_keys, from_mapping
 from synth_flax.config.yaml_files import named_configs
 from synth_flax.errors import UserError
+from synth_flax.pretrained.locate import open_model
+from synth_flax.ranges import LIMITS
+from tests.runs import FIXTURES
 
 
 def from_yaml(tmp_path, text, *overrides):
@@ -79,6 +84,20 @@ def test_new_training_data_drops_the_inherited_evaluation_data():
         ("task=translation+language_modeling", "different kinds of model"),
         ("parallel.coordinator=localhost:1", "together"),
         ("steps", "expected key=value"),
+        ("seed=2147483648", "seed must be at least 0 and at most 2147483647, not 2147483648"),
+        ("decode.temperature=inf", "decode.temperature must be at least 0, not inf"),
+        ("decode.top_k=0", "decode.top_k must be at least 1, not 0"),
+        ("decode.top_p=x", "decode.top_p must be a number, not 'x'"),
+        ("parallel.fsdp=most", "parallel.fsdp must be a whole number, not 'most'"),
+        ("seed.a=1", "seed takes a single value"),
+        ("data.label_names=a", "set each as data.label_names.KEY"),
+        ("data.tasks.translation.wieght=1", "did you mean 'data.tasks.translation.weight'"),
+        ("data.tasks.translation.weight=0", "data.tasks.translation.weight must be above 0"),
+        ("model.attention=mine", "'mine'.* needs --plugin FILE"),
+        ("task=mine", "'mine'.* needs --plugin FILE"),
+        ("train.batch_size=100000000", "batch_size must be at most 1,048,576, not 100,000,000"),
+        ("decode.beam_size=100000", "decode.beam_size must be at most 1,024"),
+        ("model.num_layers=100000", "model.num_layers must be at most 1,024"),
     ],
 )
 def test_a_mistake_gets_one_line(override, message):
@@ -121,3 +140,67 @@ def test_any_override_is_read_or_refused_cleanly():
         except UserError:
             refused += 1
     assert 50 < refused < 250
+
+
+@pytest.mark.parametrize("key", [key for key in all_keys(Config) if key in LIMITS])
+def test_a_number_past_its_limit_is_refused_by_name(key):
+    with pytest.raises(UserError, match=f"{key} must be at most {LIMITS[key]:,}, not"):
+        read_config("demo", [f"{key}={LIMITS[key] + 1}"])
+
+
+def test_a_saved_model_opens_whatever_it_was_given():
+    saved = open_model(FIXTURES / "format_1" / "export")
+    saved.record["config"]["decode"]["beam_size"] = 5000
+    assert config_to_open(saved, {"train.batch_size": "2"})[0].decode.beam_size == 5000
+    with pytest.raises(UserError, match="at most 1,024"):
+        config_to_open(saved, {"decode.beam_size": "5000"})
+
+
+def test_a_dict_reads_as_the_file_that_holds_it(tmp_path):
+    keys = {
+        "extends": "translation",
+        "workdir": tmp_path,
+        "model": {"attention": ["dense", "random", "dense"], "scan": True, "width": np.int64(32)},
+        "optimizer.clip_norm": None,
+        "data": {"label_names": {1: "one"}, "label_column": 7},
+    }
+    text = f"""
+    extends: translation
+    workdir: {tmp_path}
+    model: {{attention: [dense, random, dense], scan: yes, width: 32}}
+    optimizer: {{clip_norm: null}}
+    data: {{label_names: {{1: one}}, label_column: 7}}
+    """
+    assert read_config(keys) == from_yaml(tmp_path, text)
+    assert keys["extends"] == "translation"
+
+
+def test_a_size_replaces_the_shape_that_was_set_before_it(tmp_path, caplog):
+    def shape(config):
+        return config.model.width, config.model.num_decoder_layers, config.model.head_dim
+
+    caplog.set_level(logging.INFO, "synth_flax")
+    assert shape(read_config("demo", ["model.size=micro"])) == (64, 2, 16)
+    assert caplog.messages == ["model.size=micro replaces the config's model.num_layers=3"]
+    assert shape(read_config("demo", ["model.num_layers=5", "model.size=micro"])) == (64, 5, 16)
+    assert shape(from_yaml(tmp_path, "extends: demo\nmodel: {size: base}")) == (512, 6, 64)
+    whole = yaml.safe_dump(to_record(read_config("demo")))
+    assert shape(from_yaml(tmp_path, whole, "model.size=base")) == (512, 6, 64)
+
+
+def test_a_released_run_keeps_the_depth_that_outranked_its_size(tmp_path):
+    run = shutil.copytree(FIXTURES / "format_1" / "language_model", tmp_path / "run")
+    saved = yaml.safe_load((run / "config.yaml").read_text())["model"]
+    text = yaml.safe_dump({"model": {key: saved[key] for key in ("width", "num_layers")}})
+    assert from_yaml(tmp_path, text, "model.size=tiny").model.width == 128 != saved["width"]
+    resumed = from_yaml(tmp_path, text, "model.size=tiny", f"workdir={run}").model
+    assert (resumed.width, resumed.num_layers) == (saved["width"], saved["num_layers"])
+
+
+def test_an_override_that_the_file_outranks_says_so(tmp_path, caplog):
+    text = "model: {num_decoder_layers: 2, decoder_attention: [dense]}"
+    from_yaml(tmp_path, text, "model.num_layers=6", "model.attention=dot_product", "model.width=8")
+    assert caplog.messages == [
+        "model.num_layers does not change model.num_decoder_layers, which the config sets to 2",
+        "model.attention does not change model.decoder_attention, which the config sets to dense",
+    ]

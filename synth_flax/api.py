@@ -1,0 +1,119 @@
+"""The functions that users call from Python, and that the commands call in turn.
+
+Each imports its work when it is called, so that loading a model does not import the plots.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config
+from synth_flax.config.records import flat_record, select
+from synth_flax.config.yaml_files import override_layer, to_overrides
+from synth_flax.errors import UserError
+from synth_flax.experiment import trained_model
+from synth_flax.experiment.trained_model import TrainedModel
+
+if TYPE_CHECKING:
+    from synth_flax.analysis.results import Result
+    from synth_flax.conversion.converting import Converted
+    from synth_flax.training.loop import Callback
+
+Path = str | os.PathLike[str]
+Rows = Iterable[Mapping[str, Any]]
+
+
+@contextlib.contextmanager
+def _root_logger_left_alone() -> Iterator[None]:
+    """Orbax and Grain log through absl, which sets the root logger up if it has no handler.
+
+    Python's own fallback, which prints warnings and errors, stands in until the call returns.
+    """
+    root, fallback = logging.getLogger(), logging.lastResort
+    with contextlib.ExitStack() as stack:
+        if fallback and not root.handlers:
+            root.addHandler(fallback)
+            stack.callback(root.removeHandler, fallback)
+        yield
+
+
+@_root_logger_left_alone()
+def load(model: Path, overrides: Iterable[str] = ()) -> TrainedModel:
+    """Opens a run, an export, a Hugging Face folder or `hf:NAME`, with `key=value` overrides."""
+    return trained_model.load(model, overrides)
+
+
+@_root_logger_left_alone()
+def train(
+    config: ConfigSource = "demo",
+    overrides: Iterable[str] = (),
+    *,
+    train_data: Rows | None = None,
+    eval_data: Rows | None = None,
+    callbacks: Iterable["Callback"] = (),
+) -> TrainedModel:
+    """Trains a model, or resumes the run in its `workdir`, and returns what `load` would.
+
+    Args:
+        config: a named config, the path of a YAML file, or a dict of the same keys.
+        overrides: strings such as `"train.steps=50"`, which replace keys of the config.
+        train_data, eval_data: dicts with the task's columns, in place of `data.train` and
+            `data.eval`.
+        callbacks: functions that get each logged row. One that returns True stops the run, which
+            is then scored and saved.
+    """
+    from synth_flax.data.sources.memory import source_of
+    from synth_flax.experiment import trainer
+
+    keys = override_layer(overrides)
+    for key, rows in {"train": train_data, "eval": eval_data}.items():
+        if rows is not None and f"data.{key}" in keys:
+            raise UserError(f"give either {key}_data or data.{key}, and not both")
+        if rows is not None:
+            keys[f"data.{key}"] = source_of(rows)
+    run = read_config(config, to_overrides(keys))
+    trainer.train(run, tuple(callbacks))
+    # A saved model forgets how it was spread over devices, but these are the same devices.
+    return load(run.workdir, to_overrides(select(flat_record(run), MACHINE_KEYS)))
+
+
+@_root_logger_left_alone()
+def convert(
+    model: Path, out: Path, overrides: Iterable[str] = (), *, overwrite: bool = False
+) -> "Converted":
+    """Changes a model's attention to `model.attention=VARIANT`, and trains it to recover in `out`.
+
+    Returns the `layers` that changed, and the scores and costs `before` and `after`.
+    """
+    from synth_flax.conversion import converting
+
+    return converting.convert(os.fspath(model), os.fspath(out), overrides, overwrite)
+
+
+@_root_logger_left_alone()
+def compare(
+    config: ConfigSource,
+    overrides: Iterable[str] = (),
+    *,
+    over: Mapping[str, Iterable[Any]] | Sequence[str],
+) -> list["Result"]:
+    """Trains every combination of the values in `over`, and writes tables and plots to `workdir`.
+
+    `over` is a dict such as `{"seed": [0, 1]}`, or a list such as `["seed=0,1"]`. A run that fails
+    has its `error` in its result, and the others go on.
+    """
+    from synth_flax.analysis import comparing
+
+    return comparing.compare(config, over, overrides)
+
+
+@_root_logger_left_alone()
+def export(
+    model: Path, out: Path, overrides: Iterable[str] = (), *, overwrite: bool = False
+) -> None:
+    """Writes a model to the folder `out` as safetensors, with its config, tokenizer and a card."""
+    from synth_flax.experiment import exporting
+
+    exporting.export(os.fspath(model), os.fspath(out), overrides, overwrite)
