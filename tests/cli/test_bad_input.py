@@ -1,12 +1,21 @@
 """A user's own files and mistakes, through the commands."""
 
 import json
+import logging
+import random
+import re
+import unicodedata
 
+import click
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from synth_flax.cli.command import Command, print_results, printable
 from synth_flax.cli.main import main
+from synth_flax.errors import UserError
 from synth_flax.inference import evaluation
 from synth_flax.tasks import evaluation_set
 
@@ -117,3 +126,48 @@ def test_a_few_untidy_rows_train_and_are_scored_with_their_names(tmp_path, monke
     monkeypatch.setattr(evaluation_set, "MOST_CHARACTERS_HELD", 0)
     monkeypatch.setattr(evaluation, "SLICE_EXAMPLES", 3)
     assert evaluate() == (pytest.approx(scores), predictions)
+
+
+def test_printable_text_has_no_control_codes_and_json_keeps_its_meaning():
+    rng = random.Random(0)
+    for _ in range(100):
+        text = "".join(map(chr, rng.choices([*range(0xB0), 0x8A9E, 0xDCE9], k=20)))
+        shown = printable(text)
+        assert {c for c in shown if unicodedata.category(c) in ("Cc", "Cs")} <= {"\t", "\n"}
+        assert json.loads(printable(json.dumps(text, ensure_ascii=False))) == text
+    assert printable("é\t語\n") == "é\t語\n"
+
+
+def failing(error):
+    @click.command(cls=Command)
+    def command():
+        logging.getLogger("synth_flax.data").warning("saw \x1b[2J")
+        print_results({"f1/\x1b]0;title\x07": "\x9b31m"})
+        raise error
+
+    return CliRunner().invoke(command, color=True, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("kind", [UserError, OSError, click.UsageError])
+def test_no_result_log_line_or_error_reaches_the_terminal_raw(kind):
+    output = failing(kind("the label \x1b[31m")).output
+    assert not {"\x1b", "\x07", "\x9b"} & set(output)
+    assert all(text in output for text in (r"saw \u001b[2J", r"\u009b31m", r"label \u001b[31m"))
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: np.ones(2**57, np.int8), lambda: jnp.ones(2**57, jnp.int8).block_until_ready()],
+    ids=["NumPy", "XLA"],
+)
+def test_a_lack_of_memory_is_one_line_with_the_keys_to_lower(allocate):
+    with pytest.raises((MemoryError, RuntimeError, ValueError)) as raised:
+        allocate()
+    result = failing(raised.value)
+    assert result.exit_code == 1
+    assert re.fullmatch(r"Error: out of memory .*lower train.batch_size.*", result.stderr.splitlines()[-1])
+
+
+def test_a_fault_of_the_code_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match="quota"):
+        failing(RuntimeError("RESOURCE_EXHAUSTED: the quota of requests is used up"))
