@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config
+from synth_flax import files
+from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config, read_key
 from synth_flax.config.records import flat_record, select
 from synth_flax.config.yaml_files import override_layer, to_overrides
 from synth_flax.errors import UserError
@@ -64,15 +65,16 @@ def train(
         callbacks: functions that get each logged row. One that returns True stops the run, which
             is then scored and saved.
     """
-    from synth_flax.data.sources.memory import source_of
+    from synth_flax.data.sources.json_files import store_rows
     from synth_flax.experiment import trainer
 
     keys = override_layer(overrides)
+    cache = files.absolute(read_key(config, keys, "data.cache_dir") or files.cache_root())
     for key, rows in {"train": train_data, "eval": eval_data}.items():
         if rows is not None and f"data.{key}" in keys:
             raise UserError(f"give either {key}_data or data.{key}, and not both")
         if rows is not None:
-            keys[f"data.{key}"] = source_of(rows)
+            keys[f"data.{key}"] = store_rows(rows, f"{key}_data", cache / "rows")
     run = read_config(config, to_overrides(keys))
     trainer.train(run, tuple(callbacks))
     # A saved model forgets how it was spread over devices, but these are the same devices.

@@ -26,14 +26,19 @@ def plain(value):
 
 def commands(command=main, name="synth-flax"):
     options = [each for each in command.params if isinstance(each, click.Option)]
-    yield name, {
-        "arguments": [[each.nargs, each.required] for each in command.params if each not in options],
-        "flags": {
-            flag: [each.is_flag, each.multiple, each.required, plain(each.default)]
-            for each in options
-            for flag in each.opts + each.secondary_opts
+    yield (
+        name,
+        {
+            "arguments": [
+                [each.nargs, each.required] for each in command.params if each not in options
+            ],
+            "flags": {
+                flag: [each.is_flag, each.multiple, each.required, plain(each.default)]
+                for each in options
+                for flag in each.opts + each.secondary_opts
+            },
         },
-    }
+    )
     for word, below in getattr(command, "commands", {}).items():
         yield from commands(below, f"{name} {word}")
 

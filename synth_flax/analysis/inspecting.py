@@ -45,7 +45,9 @@ def inspect(
     folder = files.absolute(output)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{output} is a file, and not a folder")
-    found = {name: _read_attention(name, load(name, overrides), texts) for name in dict.fromkeys(models)}
+    found = {
+        name: _read_attention(name, load(name, overrides), texts) for name in dict.fromkeys(models)
+    }
     if is_lead_host():
         folder.mkdir(parents=True, exist_ok=True)
         earlier = {path.stem for path in folder.glob("*.png")}

@@ -72,6 +72,8 @@ def _logging_to_standard_error() -> Iterator[None]:
     handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    # It logs a long traceback before it raises the error that the command prints.
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
     try:
         yield
     finally:

@@ -136,7 +136,3 @@ def changes_since(checkpoint: Checkpoint, config: Config) -> list[str]:
         if now[key] not in (None, before[key]):
             changes.append(f"{key} was {before[key]} and is now {now[key]}")
     return changes
-
-
-def is_finished(resumed: Checkpoint | None, config: Config) -> bool:
-    return resumed is not None and not resumed.is_start and resumed.step >= config.train.steps

@@ -9,8 +9,9 @@ from synth_flax.errors import UserError, require_known
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder, Network
 from synth_flax.parallel.mesh import ParallelConfig
-from synth_flax.ranges import Count, Natural, Rate, Seed
+from synth_flax.ranges import Seed
 from synth_flax.tasks.registry import TASKS, task_names
+from synth_flax.training.loop import TrainConfig
 from synth_flax.training.loss import DistillConfig
 from synth_flax.training.optimizer import OptimizerConfig
 from synth_flax.transfer.lora import LoraConfig
@@ -21,34 +22,6 @@ ARCHITECTURES: dict[str, type[Network]] = {
     "text_to_text": EncoderDecoder,
     "classification": Classifier,
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainConfig:
-    steps: Natural = 1000
-    batch_size: Count = 32
-    accumulation: Count = 1
-    label_smoothing: Rate = 0.0
-    freeze: tuple[str, ...] = ()
-    log_every: Count = 50
-    eval_every: Count = 500
-    checkpoint_every: Count = 500
-    keep_checkpoints: Count = 3
-    keep_best: str | None = None
-    profile_steps: Natural = 0
-
-    @property
-    def rows_at_once(self) -> int:
-        return max(self.batch_size // self.accumulation, 1)
-
-    @property
-    def best_metric(self) -> str | None:
-        return self.keep_best and self.keep_best.removeprefix("eval/")
-
-    @property
-    def best_is_a_loss(self) -> bool:
-        """Then lower is better, and nothing need be generated to find it."""
-        return (self.keep_best or "loss").endswith(("loss", "perplexity"))
 
 
 @dataclasses.dataclass(frozen=True)

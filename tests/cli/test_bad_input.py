@@ -165,7 +165,9 @@ def test_a_lack_of_memory_is_one_line_with_the_keys_to_lower(allocate):
         allocate()
     result = failing(raised.value)
     assert result.exit_code == 1
-    assert re.fullmatch(r"Error: out of memory .*lower train.batch_size.*", result.stderr.splitlines()[-1])
+    assert re.fullmatch(
+        r"Error: out of memory .*lower train.batch_size.*", result.stderr.splitlines()[-1]
+    )
 
 
 def test_a_fault_of_the_code_keeps_its_traceback():

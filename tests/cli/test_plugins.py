@@ -28,7 +28,7 @@ class Mine(synth_flax.Synthesizer):
     @nn.compact
     def __call__(self, x):
         shape = (self.spec.num_heads, self.spec.max_length, self.spec.max_length)
-        return synth_flax.Logits(table=nn.tanh(self.param("table", nn.initializers.normal(), shape)))
+        return synth_flax.Logits(table=self.param("table", nn.initializers.normal(), shape))
 
 synth_flax.register_variant("mine", Mine)
 '''
