@@ -1,9 +1,11 @@
 """The checkpoints of a run folder, through Orbax.
 
 `checkpoints/STEP/` holds the trees `variables` and, once there is training to resume, `optimizer`;
-and `run`, a JSON record of all else. Orbax renames a checkpoint into place once it is whole.
+and `run`, a JSON record of all else. Orbax renames a checkpoint into place once it is whole, or in
+a bucket, marks it with a last file.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -14,19 +16,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
 from synth_flax import files
 from synth_flax.errors import UserError
-from synth_flax.runs.saved import (
-    FORMAT_VERSION,
-    Damaged,
-    SavedModel,
-    read_record,
-    report_damage,
-    unreadable,
-)
+from synth_flax.parallel.agreement import failing_together, gather, require_same
+from synth_flax.runs.formats import read_record, sealed
+from synth_flax.runs.saved import Damaged, SavedModel, report_damage, unreadable
+
+TREES = ("variables", "optimizer")
 
 log = logging.getLogger(__name__)
 
@@ -39,26 +39,55 @@ class Checkpoint(SavedModel):
         return "data" not in self.record
 
     def restore(self, name: str, target: Any) -> Any:
-        try:
-            with ocp.StandardCheckpointer() as checkpointer:
-                tree = checkpointer.restore(self.path / name, target)
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise unreadable(self.path, error) from error
+        """Every host gets the tree, or they all raise, so that they fall back or stop together."""
+        with failing_together():
+            require_same({"the step of the checkpoint": self.step})
+            try:
+                tree, damage = self._read(name, target), None
+            except Damaged as error:
+                damage = error.cause
+            damages = [cause for cause in gather(damage) if cause is not None]
+        if damages:
+            raise Damaged(self.path, damages[0])
         # TensorStore checks its index, but not the arrays' bytes.
-        expected = self.record.get("checksums", {}).get(name)
-        if expected is not None and expected != int(checksum(tree)):
+        expected = self.record["checksums"].get(name)
+        if expected is not None and expected != checksum(tree):
             raise Damaged(self.path, f"the checksum of its {name} is wrong")
         return tree
 
     def earlier(self) -> "Checkpoint | None":
         return latest_checkpoint(self.path.parent.parent, before=self.step)
 
+    def _read(self, name: str, target: Any) -> Any:
+        # A checkpointer would end in a barrier, where the others hang if one host has failed.
+        try:
+            with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+                return handler.restore(self.path / name, args=ocp.args.StandardRestore(target))
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            raise unreadable(self.path, error) from error
+
+
+def checksum(tree: Any) -> int:
+    """The sum of all elements' bits, which is the same in any order and so on any mesh.
+
+    Replicas may differ in their last bits, so only the first is summed, and only that is saved.
+    All hosts must call it.
+    """
+    by_device = collections.defaultdict(list)
+    for leaf in map(jnp.asarray, jax.tree.leaves(tree)):
+        # An array that does not span the hosts is whole on each of them, and counts once.
+        if jax.process_index() == 0 or not leaf.is_fully_addressable:
+            for shard in leaf.addressable_shards:
+                if shard.replica_id == 0:
+                    by_device[shard.device].append(shard.data)
+    sums = [_sum_of_bits(shards) for shards in by_device.values()]
+    return sum(gather(sum(map(int, sums)))) % 2**32
+
 
 @jax.jit
-def checksum(tree: Any) -> jax.Array:
-    """The sum of all 32-bit words, which is the same in any order and so on any mesh."""
-    words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
-    return sum((leaf.sum(dtype=jnp.uint32) for leaf in words), jnp.uint32(0))
+def _sum_of_bits(arrays: list[jax.Array]) -> jax.Array:
+    words = (x.view(f"uint{8 * min(x.dtype.itemsize, 4)}") for x in arrays)
+    return sum((x.sum(dtype=jnp.uint32) for x in words), jnp.uint32(0))
 
 
 def checkpoint_at(path: epath.Path) -> Checkpoint:
@@ -76,6 +105,11 @@ def latest_checkpoint(folder: epath.PathLike, before: float = math.inf) -> Check
                 raise
             report_damage(str(damage))
     return None
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """The oldest first."""
+    return [int(path.name) for path in reversed(_step_folders(folder))]
 
 
 def set_aside_after(folder: epath.Path, step: int) -> None:
@@ -107,16 +141,20 @@ class CheckpointWriter:
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder / "checkpoints", options=options)
+        self._directory = files.absolute(folder) / "checkpoints"
+        handlers = {"run": ocp.JsonCheckpointHandler()} | {name: _tree_handler() for name in TREES}
+        with self._failures_explained():
+            self._manager = ocp.CheckpointManager(
+                self._directory, options=options, item_handlers=handlers
+            )
 
     def save(self, step: int, record: dict[str, Any], **trees: Any) -> None:
         self.wait()
         if step in self._manager.all_steps():
             return
-        items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        checksums = {name: int(checksum(tree)) for name, tree in trees.items()}
-        record = {"format_version": FORMAT_VERSION, **record, "checksums": checksums}
-        run = ocp.args.JsonSave(record)
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        checksums = {name: checksum(tree) for name, tree in trees.items()}
+        run = ocp.args.JsonSave(sealed(record | {"checksums": checksums}))
         with self._failures_explained():
             self._manager.save(step, args=ocp.args.Composite(run=run, **items), force=True)
 
@@ -134,7 +172,19 @@ class CheckpointWriter:
             yield
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors.
             cause = str(error).partition(" [source locations")[0][:600]
+            advice = (
+                "" if files.is_remote(self._directory) else "if the disk is full, make room and "
+            )
             raise UserError(
-                f"could not save to {self._manager.directory} ({cause}). Earlier checkpoints are "
-                "whole; if the disk is full, make room and run the same command again"
+                f"could not save to {self._directory} ({cause}). Earlier checkpoints are whole; "
+                f"{advice}run the same command again"
             ) from error
+
+
+def _tree_handler() -> ocp.PyTreeCheckpointHandler:
+    """By default Orbax saves a slice of each replica, and no checksum would then match."""
+    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    )
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)

@@ -1,15 +1,28 @@
-"""An exported folder: safetensors, a config, a tokenizer and a model card."""
+"""An exported folder: safetensors, a config, a tokenizer and a model card.
 
+Tensors are read and written one at a time. The `safetensors` library reads only local files, by
+mapping them into memory, and writes from a copy of every tensor, so its layout is handled here:
+the length of a JSON header in eight bytes, the header, and then each tensor's bytes.
+"""
+
+import dataclasses
 import json
+import math
+import os
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from etils import epath
 from flax.traverse_util import flatten_dict
 
-from synth_flax.runs.saved import FORMAT_VERSION, Damaged, NamedArrays, read_record
+from synth_flax import files
+from synth_flax.errors import UserError
+from synth_flax.runs.formats import FORMAT_VERSION, json_checksum, read_record
+from synth_flax.runs.formats import read_json as read_json
+from synth_flax.runs.saved import Damaged, LazyArray, NamedArrays, unreadable
 
 MODEL_TYPE = "synth_flax"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
@@ -17,43 +30,148 @@ CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 TOKENIZER = "tokenizer.synth_flax.json"
 EXPORT_FILES = (CONFIG, WEIGHTS, TOKENIZER, CARD)
 
+_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(jnp.bfloat16),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+_BYTES_A_WRITE = 2**25
+
 
 def write_export(
     folder: epath.Path, record: Mapping[str, Any], variables: Mapping[str, Any], card: str
 ) -> None:
-    arrays = {k: np.ascontiguousarray(v) for k, v in flatten_dict(variables, sep="/").items()}
-    (folder / WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
-    (folder / CARD).write_bytes(card.encode())
+    """The variables may stay on their devices, as they are fetched one at a time."""
     config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **record}
-    (folder / TOKENIZER).write_bytes(json.dumps(config.pop("tokenizer")).encode())
+    tokenizer = json.dumps(config.pop("tokenizer"))
+    checksums = write_tensors(folder / WEIGHTS, flatten_dict(variables, sep="/"))
+    config["checksums"] = {TOKENIZER: json_checksum(json.loads(tokenizer)), **checksums}
+    (folder / CARD).write_bytes(card.encode())
+    (folder / TOKENIZER).write_bytes(tokenizer.encode())
     (folder / CONFIG).write_bytes(json.dumps(config, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
 def read_export(folder: epath.Path) -> NamedArrays:
-    record = read_record(folder / CONFIG, folder)
-    record["tokenizer"] = read_json(folder / TOKENIZER)
-    step = record.get("step", 0)
-    return NamedArrays(folder, step, record, lambda: read_tensors([folder / WEIGHTS]))
+    record = read_record(folder / CONFIG, folder, tokenizer=folder / TOKENIZER)
+    checksums = record.get("checksums", {})
+    if checksums.get(TOKENIZER) not in (None, json_checksum(record["tokenizer"])):
+        raise Damaged(folder / TOKENIZER, f"its checksum is not the one in {CONFIG}")
+
+    def read() -> dict[str, Tensor]:
+        tensors = open_tensors([folder / WEIGHTS]).items()
+        return {name: dataclasses.replace(x, checksum=checksums.get(name)) for name, x in tensors}
+
+    return NamedArrays(folder, record.get("step", 0), record, read)
 
 
-def read_json(path: epath.Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Damaged(path, error) from error
-    if not isinstance(content, dict):
-        raise Damaged(path, "it is not a JSON object")
-    return content
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A tensor that is still in its file. `np.asarray` reads it, and keeps nothing."""
+
+    path: epath.Path
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    checksum: int | None = None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        content = _read(self.path, self.start, _size(self))
+        array = np.frombuffer(content, self.dtype).reshape(self.shape)
+        if self.checksum is not None and self.checksum != _checksum(array):
+            raise Damaged(self.path, f"the checksum of {self.name} is not the one in {CONFIG}")
+        return np.array(array, dtype, copy=copy)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self)[index]
+
+
+def open_tensors(paths: Sequence[epath.Path]) -> dict[str, Tensor]:
+    """Reads only the files' headers."""
+    return {tensor.name: tensor for path in paths for tensor in _tensors_in(path)}
 
 
 def read_tensors(paths: Sequence[epath.Path], only: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    tensors = {}
-    for path in paths:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                names = set(file.keys())
-                for name in names.intersection(only) if only else names:
-                    tensors[name] = file.get_tensor(name)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise Damaged(path, error) from error
+    tensors = open_tensors(paths)
+    return {name: np.asarray(x) for name, x in tensors.items() if name in only or not only}
+
+
+def write_tensors(
+    path: epath.Path, tensors: Mapping[str, LazyArray], metadata: Mapping[str, str] | None = None
+) -> dict[str, int]:
+    """Returns each tensor's checksum."""
+    # With the widest types first, every tensor is aligned for a reader that maps the file.
+    names = sorted(tensors, key=lambda name: (-np.dtype(tensors[name].dtype).itemsize, name))
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + _size(tensor)
+        kind = _DTYPE_NAMES[np.dtype(tensor.dtype)]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    checksums = {}
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            array = np.asarray(tensors[name], tensors[name].dtype, order="C")
+            checksums[name], content = _checksum(array), _bytes_of(array)
+            for start in range(0, len(content), _BYTES_A_WRITE):
+                file.write(content[start : start + _BYTES_A_WRITE].tobytes())
+    return checksums
+
+
+def _tensors_in(path: epath.Path) -> list[Tensor]:
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    length = int.from_bytes(_read(path, 0, 8), "little") if size else 0
+    if not 0 < length <= min(size - 8, _LONGEST_HEADER):
+        raise Damaged(path, "it is cut short, or is no safetensors file, such as a git-lfs pointer")
+    text, tensors = _read(path, 8, length), []
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            kind, (start, stop) = entry["dtype"], entry["data_offsets"]
+            if kind not in _DTYPES:
+                raise UserError(f"{name} is of the type {kind}, which is not supported")
+            tensor = Tensor(path, name, 8 + length + start, tuple(entry["shape"]), _DTYPES[kind])
+            if min(start, *tensor.shape, 0) < 0 or stop - start != _size(tensor):
+                raise UserError(f"the shape of {name} does not fit its bytes")
+            tensors.append(tensor)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Damaged(path, f"in its header, {error}") from error
+    needed = max((tensor.start + _size(tensor) for tensor in tensors), default=8 + length)
+    if size != needed:
+        raise Damaged(path, f"it has {size:,} bytes, and its header describes {needed:,}")
     return tensors
+
+
+def _read(path: epath.Path, start: int, size: int) -> bytes:
+    try:
+        content = files.read_range(path, start, start + size)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if len(content) != size:
+        raise Damaged(path, "it is cut short")
+    return content
+
+
+def _size(tensor: LazyArray) -> int:
+    return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(_bytes_of(array).data, zlib.crc32(array.dtype.name.encode()))

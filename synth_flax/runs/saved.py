@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import json
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,31 +15,35 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from synth_flax.errors import UserError
 
-FORMAT_VERSION = 1
-
 log = logging.getLogger(__name__)
 
-
-# TensorStore's and JAX's words for a fault of the machine, and not of the files.
+# TensorStore's and JAX's words for a fault of the machine or the network, and not of the files.
 _MACHINE_FAULTS = re.compile(
-    "RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED"
+    r"\b(RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED"
+    r"|ABORTED|CANCELLED|CURL error|retry attempts failed)\b"
 )
 
 
 class Unreadable(UserError):
     def __init__(self, path: epath.Path, cause: object) -> None:
-        first_line = str(cause).partition("\n")[0][:200]
-        super().__init__(f"cannot read {path} ({first_line})")
+        self.cause = str(cause).partition("\n")[0][:200]
+        super().__init__(f"cannot read {path} ({self.cause})")
 
 
 class Damaged(Unreadable):
     """The fault is in the files, so trying again will not help."""
 
 
-def unreadable(path: epath.Path, error: Exception) -> Unreadable:
-    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
-    of_system = isinstance(error, MemoryError | OSError) and not is_missing
-    return (Unreadable if of_system or _MACHINE_FAULTS.search(str(error)) else Damaged)(path, error)
+def unreadable(path: epath.Path, error: BaseException) -> Unreadable:
+    """Damage, unless the machine or the network is behind the error. Orbax wraps such causes."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+            break
+        if isinstance(cause, MemoryError | OSError) or _MACHINE_FAULTS.search(str(cause)):
+            return Unreadable(path, cause)
+        cause = cause.__cause__
+    return Damaged(path, error)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,42 +68,42 @@ class SavedModel:
         return None
 
 
+class LazyArray(Protocol):
+    """An array, or something that knows its shape and that `np.asarray` turns into one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+    def __array__(self) -> np.ndarray: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class NamedArrays(SavedModel):
     """Variables alone. `read` gives them by paths such as `params/embedding/tokens`."""
 
-    read: Callable[[], Mapping[str, np.ndarray]]
+    read: Callable[[], Mapping[str, LazyArray]]
 
     def restore(self, name: str, target: Any) -> Any:
         arrays, wanted = self.read(), flatten_dict(target, sep="/")
         for path in sorted(arrays.keys() | wanted.keys()):
-            found = arrays[path].shape if path in arrays else None
+            found = tuple(arrays[path].shape) if path in arrays else None
             needed = wanted[path].shape if path in wanted else None
             if found != needed:
                 raise Damaged(self.path, f"{path} is {found}, where its config needs {needed}")
-
-        def place(array: np.ndarray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            return jax.make_array_from_callback(
-                leaf.shape, leaf.sharding, lambda index: np.asarray(array[index], leaf.dtype)
-            )
-
-        return unflatten_dict({path: place(arrays[path], wanted[path]) for path in wanted}, sep="/")
+        # Each array is held twice for a moment, so the largest go first, while there is room.
+        paths = sorted(wanted, key=lambda path: -math.prod(wanted[path].shape))
+        return unflatten_dict({path: _place(arrays[path], wanted[path]) for path in paths}, sep="/")
 
 
-def read_record(file: epath.Path, owner: epath.Path) -> dict[str, Any]:
-    try:
-        record: dict[str, Any] = json.loads(file.read_bytes())
-        version = int(record["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise unreadable(owner, error) from error
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{owner} is in format version {version}, and this synth_flax reads "
-            f"up to {FORMAT_VERSION}; upgrade synth_flax"
-        )
-    if not isinstance(record.get("config"), dict):
-        raise Damaged(owner, f"{file.name} has no config")
-    return record
+def _place(lazy: LazyArray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    array = np.asarray(lazy)
+    placed = jax.make_array_from_callback(
+        leaf.shape, leaf.sharding, lambda index: np.asarray(array[index], leaf.dtype)
+    )
+    return placed.block_until_ready()  # Until then, the transfer holds on to `array`.
 
 
 Saved = TypeVar("Saved", bound=SavedModel)
