@@ -53,18 +53,30 @@ class Checkpoint(SavedModel):
         expected = self.record["checksums"].get(name)
         if expected is not None and expected != checksum(tree):
             raise Damaged(self.path, f"the checksum of its {name} is wrong")
-        return tree
+        return jax.tree.map(lambda array, leaf: array.astype(leaf.dtype), tree, target)
 
     def earlier(self) -> "Checkpoint | None":
         return latest_checkpoint(self.path.parent.parent, before=self.step)
 
     def _read(self, name: str, target: Any) -> Any:
+        """Reads the arrays in the types that they were saved in, which the checksum is of."""
+
+        def as_saved(path: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
+            usual = jnp.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.dtype
+            dtype = self.record["dtypes"].get(_array_name(name, path), usual)
+            return jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(dtype), sharding=leaf.sharding)
+
+        saved = ocp.args.StandardRestore(jax.tree.map_with_path(as_saved, target))
         # A checkpointer would end in a barrier, where the others hang if one host has failed.
         try:
             with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
-                return handler.restore(self.path / name, args=ocp.args.StandardRestore(target))
+                return handler.restore(self.path / name, args=saved)
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise unreadable(self.path, error) from error
+
+
+def _array_name(tree: str, path: jax.tree_util.KeyPath) -> str:
+    return f"{tree}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
 
 
 def checksum(tree: Any) -> int:
@@ -105,11 +117,6 @@ def latest_checkpoint(folder: epath.PathLike, before: float = math.inf) -> Check
                 raise
             report_damage(str(damage))
     return None
-
-
-def saved_steps(folder: epath.Path) -> list[int]:
-    """The oldest first."""
-    return [int(path.name) for path in reversed(_step_folders(folder))]
 
 
 def set_aside_after(folder: epath.Path, step: int) -> None:
@@ -154,7 +161,13 @@ class CheckpointWriter:
             return
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
         checksums = {name: checksum(tree) for name, tree in trees.items()}
-        run = ocp.args.JsonSave(sealed(record | {"checksums": checksums}))
+        dtypes = {
+            _array_name(name, path): leaf.dtype.name
+            for name, tree in trees.items()
+            for path, leaf in jax.tree.leaves_with_path(tree)
+            if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != jnp.float32
+        }
+        run = ocp.args.JsonSave(sealed(record | {"checksums": checksums, "dtypes": dtypes}))
         with self._failures_explained():
             self._manager.save(step, args=ocp.args.Composite(run=run, **items), force=True)
 

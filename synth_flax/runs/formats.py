@@ -20,9 +20,9 @@ Record = dict[str, Any]
 
 
 def _from_1_to_2(record: Record) -> Record:
-    """Format 1 has no checksum of its tokenizer, so building it is the only check."""
+    """Format 1 has only float32 weights. No checksum covers its tokenizer, so that is tried."""
     _require_tokenizer(json.dumps(record["tokenizer"]))
-    return {"lineage": {}, "checksums": {}} | record
+    return {"checksums": {}, "dtypes": {}} | record
 
 
 # Each one takes a record of its version to the next.

@@ -112,7 +112,7 @@ class Bucket(ThreadingHTTPServer):
             return self._forward(request, method, url, query, headers, body)
 
     def _forward(self, request, method, url, query, headers, body):
-        """Adds what the emulator lacks and TensorStore needs: generations, and conditions on them."""
+        """Adds generations and conditions on them, which TensorStore needs."""
         generation = "0"
         if request.client == "tensorstore" and request.action != "list":
             status, _, info = self._ask("GET", _address(request.name))
@@ -208,7 +208,7 @@ def serving(empty_folder):
             "CLOUDSDK_CONFIG": os.fspath(empty_folder),
             "GOOGLE_APPLICATION_CREDENTIALS": "",
             "NO_GCE_CHECK": "true",
-            "no_proxy": "127.0.0.1," + os.environ.get("no_proxy", ""),  # noqa: SIM112
+            "no_proxy": "127.0.0.1," + os.environ.get("no_proxy", ""),
         }
         threading.Thread(target=bucket.serve_forever, args=(0.05,), daemon=True).start()
         with (
