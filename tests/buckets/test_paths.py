@@ -4,18 +4,11 @@ import pickle
 import random
 
 import pytest
-from etils.epath import gpath
 
 from synth_flax import files
 from synth_flax.errors import UserError
 
 pytestmark = pytest.mark.pod
-
-
-@pytest.fixture(autouse=True)
-def with_tensorflow(monkeypatch):
-    """Any path that etils would serve itself now fails, as it tries to import TensorFlow."""
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: True)
 
 
 def tree(folder):
