@@ -1,6 +1,8 @@
 import pytest
 from etils.epath import gpath
 
+from tests.buckets.fixtures import bucket, bucket_server  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def with_tensorflow(monkeypatch):
