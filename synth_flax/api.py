@@ -4,15 +4,18 @@ Each imports its work when it is called, so that loading a model does not import
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from synth_flax import files
-from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config, read_key
+from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config
 from synth_flax.config.records import flat_record, select
+from synth_flax.config.run import Config
 from synth_flax.config.yaml_files import override_layer, to_overrides
+from synth_flax.data.sources.json_files import store_rows
 from synth_flax.errors import UserError
 from synth_flax.experiment import trained_model
 from synth_flax.experiment.trained_model import TrainedModel
@@ -65,20 +68,30 @@ def train(
         callbacks: functions that get each logged row. One that returns True stops the run, which
             is then scored and saved.
     """
-    from synth_flax.data.sources.json_files import store_rows
     from synth_flax.experiment import trainer
 
-    keys = override_layer(overrides)
-    cache = files.absolute(read_key(config, keys, "data.cache_dir") or files.cache_root())
-    for key, rows in {"train": train_data, "eval": eval_data}.items():
-        if rows is not None and f"data.{key}" in keys:
-            raise UserError(f"give either {key}_data or data.{key}, and not both")
-        if rows is not None:
-            keys[f"data.{key}"] = store_rows(rows, f"{key}_data", cache / "rows")
-    run = read_config(config, to_overrides(keys))
+    given = {"train": train_data, "eval": eval_data}
+    in_memory = {split: rows for split, rows in given.items() if rows is not None}
+    run = _config_with_rows(config, overrides, in_memory)
     trainer.train(run, tuple(callbacks))
     # A saved model forgets how it was spread over devices, but these are the same devices.
     return load(run.workdir, to_overrides(select(flat_record(run), MACHINE_KEYS)))
+
+
+def _config_with_rows(
+    source: ConfigSource, overrides: Iterable[str], rows: Mapping[str, Rows]
+) -> Config:
+    """Saves the rows in the run's folder, so that it can be resumed and scored like any other."""
+    keys = override_layer(overrides)
+    for split in rows:
+        if f"data.{split}" in keys:
+            raise UserError(f"give either {split}_data or data.{split}, and not both")
+        # A name stands in for the file, so that a bad config is refused before any is written.
+        keys[f"data.{split}"] = f"{split}_data"
+    config = read_config(source, to_overrides(keys))
+    folder = files.absolute(config.workdir) / "data"
+    stored: Any = {split: store_rows(rows[split], f"{split}_data", folder) for split in rows}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **stored))
 
 
 @_root_logger_left_alone()

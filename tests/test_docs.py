@@ -1,9 +1,12 @@
 import re
 from pathlib import Path
 
+import synth_flax
 from synth_flax.config.building import read_config
 from synth_flax.config.run import Config
 from synth_flax.config.schema import all_keys
+from synth_flax.conversion.request import ConvertKeys
+from synth_flax.ranges import LIMITS
 from synth_flax.tasks.registry import TASKS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,6 +19,18 @@ def test_the_reference_has_exactly_the_keys_and_tasks():
     )
     assert sorted(documented) == sorted(all_keys(Config))
     assert [name for name in TASKS if f"`{name}`" not in PAGES[ROOT / "docs/tasks.md"]] == []
+
+
+def test_the_reference_states_each_limit():
+    rows = re.findall(r"^\| ([\d,]+) \|(.*)", PAGES[ROOT / "docs/config.md"], re.M)
+    stated = {key: limit for limit, keys in rows for key in re.findall(r"`(.*?)`", keys)}
+    assert stated == {key: f"{limit:,}" for key, limit in LIMITS.items()}
+    assert set(LIMITS) <= {*all_keys(Config), *all_keys(ConvertKeys)}
+
+
+def test_the_api_page_has_every_exported_name():
+    page = PAGES[ROOT / "docs/api.md"]
+    assert [name for name in synth_flax.__all__ if f"`{name}" not in page] == []
 
 
 def test_links_lead_to_a_page_and_a_heading():

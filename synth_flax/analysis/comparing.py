@@ -22,7 +22,7 @@ from synth_flax.analysis.results import (
     to_csv,
     to_markdown,
 )
-from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config, read_key
+from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config, read_workdir
 from synth_flax.config.records import flat_record, saved_config, without
 from synth_flax.config.run import Config
 from synth_flax.config.yaml_files import Layer, override_layer, to_overrides
@@ -48,7 +48,7 @@ FREE_KEYS = (
 def compare(source: ConfigSource, axes: Axes, overrides: Iterable[str]) -> list[Result]:
     """Rewrites the report after each run. Until one has finished, an earlier report stays."""
     fixed = override_layer(overrides)
-    workdir = files.absolute(read_key(source, fixed, "workdir") or Config.workdir)
+    workdir = files.absolute(read_workdir(source, fixed))
     points = grid_points(axes, fixed)
     results = [Result(point, str(workdir / folder_name(point))) for point in points]
     configs: dict[int, Config] = {}

@@ -16,7 +16,7 @@ from synth_flax.experiment.parts import task_sources
 from synth_flax.experiment.trained_model import TrainedModel, load
 from synth_flax.inference.attention_maps import AttentionMap
 from synth_flax.parallel.hosts import is_lead_host
-from synth_flax.tasks.reading import read_prompts
+from synth_flax.tasks.prompts import read_prompts
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,8 @@ def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttent
 def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, AttentionMap]]:
     if texts.file:
         prompts = read_prompts(texts.file, task_sources(model.config)[0].task)
-        return model.attention_maps([text for text in prompts if text.strip()][: texts.examples])
+        written = [prompt.text for prompt in prompts if prompt.text.strip()]
+        return model.attention_maps(written[: texts.examples])
     if texts.sources:
         return model.attention_maps(texts.sources, texts.targets or None)
     try:

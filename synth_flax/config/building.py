@@ -92,9 +92,8 @@ def read_config(
     return config
 
 
-def read_key(source: ConfigSource, overrides: Layer, key: str) -> str | None:
-    """One key as it is written, for a caller that needs it before the config is complete."""
-    return _last(key, [*_file_layers(source), overrides])
+def read_workdir(source: ConfigSource, overrides: Layer) -> str:
+    return _last("workdir", [*_file_layers(source), overrides]) or Config.workdir
 
 
 def _file_layers(source: ConfigSource) -> list[Layer]:

@@ -18,6 +18,7 @@ from synth_flax.transfer.lora import LoraConfig
 
 ARCHITECTURES: dict[str, type[Network]] = {
     "language_modeling": Decoder,
+    "chat": Decoder,
     "span_corruption": EncoderDecoder,
     "text_to_text": EncoderDecoder,
     "classification": Classifier,

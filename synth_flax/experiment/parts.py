@@ -24,8 +24,8 @@ from synth_flax.synthesizers.base import TABLE
 from synth_flax.synthesizers.registry import parse_variant
 from synth_flax.tasks.datasets import TaskSources, TrainingSet, Vocabulary
 from synth_flax.tasks.evaluation_set import EvaluationSet
+from synth_flax.tasks.masking import sentinels_for
 from synth_flax.tasks.registry import TASKS, task_names
-from synth_flax.tasks.span_masking import SENTINELS
 from synth_flax.training.loss import Distillation
 from synth_flax.training.optimizer import Optimizer
 from synth_flax.training.step import TrainStep
@@ -57,13 +57,14 @@ def vocabulary_for(config: Config) -> Vocabulary:
     tokenizer = build_tokenizer(
         config.tokenizer,
         lambda: (text for source in sources for text in source.sample(share)),
-        _sentinels(config),
+        sentinels_for(config.objectives),
     )
     return Vocabulary(tokenizer, labels)
 
 
 def inherited_vocabulary(config: Config, saved: SavedModel) -> Vocabulary:
     tokenizer, labels = saved_vocabulary(saved)
+    tokenizer = tokenizer.with_options(special_tokens=config.tokenizer.special_tokens)
     return Vocabulary(tokenizer, _labels(config, known=labels))
 
 
@@ -84,20 +85,14 @@ def largest_vocabulary(config: Config) -> int:
     """The vocabulary's size, or its upper limit if only the data could tell."""
     if config.tokenizer.kind != "bytes" and config.tokenizer.path is None:
         return config.tokenizer.vocab_size
-    return build_tokenizer(config.tokenizer, tuple, _sentinels(config)).size
-
-
-def _sentinels(config: Config) -> int:
-    return SENTINELS if "span_corruption" in config.objectives else 0
+    return build_tokenizer(config.tokenizer, tuple, sentinels_for(config.objectives)).size
 
 
 def training_sets(config: Config, vocabulary: Vocabulary) -> list[TrainingSet]:
     sets = []
     for source in trained_sources(config):
         sets.append(source.training_set(vocabulary, config.limits, config.seed))
-        examples, corpus = sets[-1]
-        cut = f"; {corpus.truncated:,} were truncated" if corpus.truncated else ""
-        log.info(f"{source.task.name}: {len(examples):,} training examples{cut}")
+        log.info(f"{source.task.name}: {source.summary(sets[-1])}")
     return sets
 
 

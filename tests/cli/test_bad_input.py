@@ -100,7 +100,7 @@ def test_broken_input_gets_one_message_before_any_compiling(
     result = run("train", *command.split(), *TINY, code=1)
     assert not compiled
     *progress, error = result.stderr.splitlines()
-    assert message in error and all("training examples" in line for line in progress)
+    assert message in error and all("training on" in line for line in progress)
     assert not result.stdout and sorted(path.name for path in tmp_path.iterdir()) == sorted(files)
 
 
