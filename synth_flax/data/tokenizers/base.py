@@ -150,7 +150,7 @@ class Tokenizer(abc.ABC):
         return np.insert(ids, 0, self.bos_id)
 
     def decode(self, ids: Iterable[int]) -> str:
-        framing = {self.start_id, self.bos_id, *self.end_ids}
+        framing = {self.start_id, self.bos_id, self.eos_id, *self.special_ids & {*self.end_ids}}
         given = np.fromiter(ids, np.int64).tolist()
         # A model's embedding may be padded past `size`.
         text = self._decode([i for i in given if 0 <= i < self.size and i not in framing])

@@ -37,7 +37,7 @@ def build_tokenizer(
 ) -> Tokenizer:
     """`sample` gives text to learn a vocabulary from, and is called only if one is needed."""
     tokenizer = _new_vocabulary(config, sample, sentinels)
-    return tokenizer.with_options(special_tokens="masks")
+    return tokenizer.with_options(special_tokens=config.special_tokens)
 
 
 def _new_vocabulary(

@@ -20,8 +20,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, definition: str, eos_id: int, start_id: int) -> None:
         self.definition = definition
         parsed = json.loads(definition)
-        self._backend, _ = compile_definition(parsed)
-        ids = self._backend.get_vocab()
+        ids = token_ids(parsed)
         spellings = [b""] * (max(ids.values()) + 1)
         for token, number in ids.items():
             spellings[number] = token.encode()
@@ -56,6 +55,10 @@ class HuggingFaceTokenizer(Tokenizer):
                 # A unigram model would match it as an ordinary piece, but no piece has a space.
                 token["content"] = pieces[number][0] = f"\0 {token['content']}"
 
+    @functools.cached_property
+    def _backend(self) -> Any:
+        return compile_definition(json.loads(self.definition))[0]
+
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
@@ -73,6 +76,13 @@ def compile_definition(definition: dict[str, Any]) -> tuple[Any, Callable[..., A
         return backend, backend.encode
     backend = backend.compile()
     return backend, functools.partial(backend.encode, encode_special_tokens=True)
+
+
+def token_ids(definition: dict[str, Any]) -> dict[str, int]:
+    vocab = definition["model"]["vocab"]
+    if isinstance(vocab, list):
+        vocab = {piece: number for number, (piece, _) in enumerate(vocab)}
+    return vocab | {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
 
 
 def is_byte_level(definition: dict[str, Any]) -> bool:
