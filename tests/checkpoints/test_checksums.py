@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import shutil
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -161,3 +162,15 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     file.write_text(json.dumps({"format_version": formats.FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="upgrade synth_flax"):
         latest_checkpoint(tmp_path)
+
+
+def test_an_export_is_written_and_read_one_tensor_at_a_time(tmp_path):
+    tensor = np.ones((512, 512), jnp.bfloat16)
+    variables = {f"layer_{number}": tensor for number in range(20)}
+    wanted = target(variables, None, sharded(None, "fsdp"))
+    tracemalloc.start()
+    write_export(files.absolute(tmp_path), RECORD, variables, "card")
+    restored = read_export(files.absolute(tmp_path)).restore("variables", wanted)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4 * tensor.nbytes and restored["layer_0"].dtype == jnp.bfloat16

@@ -67,7 +67,7 @@ def test_no_folder_is_overwritten_unasked_or_left_half_written(tmp_path, monkeyp
         (partial / "model.safetensors").write_bytes(b"half")
         raise OSError("No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=f"{folder} .No space"):
         patch.setattr(exporting, "write_export", fail)
         exporting.export(str(TINY_GPT2), folder, overwrite=True)
     assert snapshot(tmp_path) == {folder / "README.md": b"mine"}
