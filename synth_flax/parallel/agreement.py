@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from synth_flax.errors import UserError
 from synth_flax.parallel.hosts import from_every_host
 
 Item = TypeVar("Item")
+SECONDS_TO_LEAVE = 30
 _MOST_DIFFERENCES_SHOWN = 5
 # These decide the compiled program, the order of the data, or what a checkpoint holds.
 _LIBRARIES = (
@@ -50,6 +53,18 @@ def failing_together() -> Iterator[None]:
             vars(error)["told_to_hosts"] = True  # An enclosing block must not tell them again.
         raise
     gather(None)
+
+
+def leave_soon() -> None:
+    """Ends this process after a short wait, if it is one of several hosts. For a failed command.
+
+    On exit, JAX waits five minutes for the other hosts. If this host failed alone, they are stuck
+    in a step, and notice only once it has gone.
+    """
+    if jax.distributed.is_initialized():
+        timer = threading.Timer(SECONDS_TO_LEAVE, os._exit, [1])
+        timer.daemon = True
+        timer.start()
 
 
 def require_same(facts: Mapping[str, Any]) -> None:

@@ -50,8 +50,13 @@ def abstract_state(
 
         return jax.tree.map(follow, state)
 
+    def widen(path: Path, param: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        # Updates are too small for bfloat16 to hold, so only frozen weights may stay in it.
+        return param if optimizer.is_frozen(path) else param.update(dtype=jnp.float32)
+
     variables = abstract_variables(network, mesh, optimizer.lora)
-    params = variables["params"]
+    params = map_parameters(widen, variables["params"])
+    variables = {**variables, "params": params}
     step: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(mesh))
     optimizer_state = jax.tree.map(place, params, jax.eval_shape(optimizer.init, params))
     of_teacher = None if teacher is None else abstract_variables(teacher, mesh)
@@ -74,6 +79,9 @@ def create_state(
     def create(variables: Variables | None) -> TrainState:
         variables = variables or initial_variables(network, seed)
         variables = optimizer.lora.add_adapters(variables, jax.random.key(seed))
+        variables = jax.tree.map(
+            lambda x, like: x.astype(like.dtype), variables, abstract.variables
+        )
         return TrainState(jnp.int32(0), variables, optimizer.init(variables["params"]))
 
     wanted = shardings(TrainState(abstract.step, abstract.variables, abstract.optimizer))

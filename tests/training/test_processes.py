@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ import pytest
 import synth_flax
 from tests.runs import SMALL, logged, train_small, write_text
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("devices")]
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300
 
@@ -32,6 +33,7 @@ def start(tmp_path):
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         env = {
             "JAX_NUM_CPU_DEVICES": str(devices),
+            "PYTHONPATH": str(ROOT),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         for host in range(hosts):
@@ -145,7 +147,29 @@ def test_two_hosts_match_one_device_and_stop_together(start, tmp_path):
     assert scores == pytest.approx(synth_flax.load(two).evaluate(), rel=1e-4)
 
 
-def test_hosts_with_folders_of_their_own_are_refused_together(start, tmp_path):
-    keys = [f"data.train={write_text(tmp_path / 'a.txt')}", f"workdir={tmp_path}/HOST"]
-    for output in finish(start("train.py", "demo", *SMALL, *keys, hosts=2), code=1):
-        assert "must be a folder that all hosts share" in output
+def test_two_hosts_agree_or_fail_together(start, tmp_path):
+    hosts = start("tests/training/two_hosts.py", tmp_path, hosts=2)
+    (output,) = finish(hosts[1:], code=1)
+    assert "Error: the data is gone" in output
+    assert hosts[0].wait(60) != 0  # JAX alone would keep it waiting for five minutes.
+
+    expected = {
+        "rate": ("optimizer.learning_rate is 0.5 on host 1, and 0.003 on host 0", [], None),
+        "version": ('the version of jax is "0.1" on host 1', [], None),
+        "training data": ("the digest of data.train is .* on host 1", [], None),
+        "evaluation data": ("disagree: the digest of data.eval is .* on host 1", [], None),
+        "missing file": ("missing.txt", [], None),
+        "own folder": ("must be a folder that all hosts share", [], None),
+        "callback stops": (None, [1, 2, 3], 3),
+        "callback fails": ("division by zero", [4, 5], 5),
+        "stale listing": ("checkpoint to resume in workdir is 4 on host 1, and 5 on", [], 5),
+        "bucket errs": ("403 from the bucket", [], 5),
+        "damage": (None, [5, 6], 6),
+    }
+    outcomes = [json.loads((tmp_path / f"{host}.json").read_text()) for host in range(2)]
+    for name, (error, steps, saved) in expected.items():
+        for outcome in (each[name] for each in outcomes):
+            assert re.search(error, outcome["error"]) if error else not outcome["error"], outcome
+            assert (outcome["steps"], outcome["saved"]) == (steps, saved), name
+    assert outcomes[0]["missing file"]["error"].startswith("host 1 failed: ")
+    assert [path.name for path in (tmp_path / "run" / "damaged").iterdir()] == ["5.1"]

@@ -57,6 +57,31 @@ def test_a_loss_in_parts_equals_the_whole_when_they_do_not_divide_the_length(sta
     chex.assert_trees_all_close((parted.optimizer, own), (whole.optimizer, metrics), atol=1e-6)
 
 
+def test_a_weight_of_two_counts_a_row_twice_and_zero_leaves_a_target_out(state):
+    replies = UNEVEN["weights"] & (np.arange(8) >= 3)
+    rows = [0, 0, 2, 4, 1, 3]
+    repeated = {name: x[rows] for name, x in (UNEVEN | {"weights": replies}).items()}
+    weighted = UNEVEN | {"weights": replies * np.float32([2, 1, 1, 1, 1, 1])[:, None]}
+    weighted["targets"] = np.where(replies, UNEVEN["targets"], 0)
+    (one, once), (two, twice) = (jax.jit(STEP)(state, each) for each in (weighted, repeated))
+    chex.assert_trees_all_close((one.optimizer, once.loss), (two.optimizer, twice.loss), atol=1e-6)
+    assert (once.tokens, twice.tokens) == (14, 19)
+
+
+def test_frozen_weights_cost_no_gradient_even_while_accumulating(monkeypatch):
+    monkeypatch.setattr(losses, "CPU_LOGITS", 1)
+    monkeypatch.setattr(losses, "MIN_TOKENS", 2)
+    network = Decoder(dataclasses.replace(CONFIG, width=128), 4096)
+    mesh, scratch = build_mesh(ParallelConfig(), jax.devices()[:1]), {}
+    for freeze in [(), ("embedding/*",)]:
+        step = TrainStep(network, Optimizer(OptimizerConfig(), 3, freeze), accumulation=3)
+        state = abstract_state(network, step.optimizer, mesh)
+        compiled = jax.jit(step, donate_argnums=0).lower(state, UNEVEN).compile()
+        scratch[freeze] = compiled.memory_analysis().temp_size_in_bytes
+    gradient = 4 * 128 * 4096
+    assert scratch[()] - scratch["embedding/*",] > 2 * gradient
+
+
 def test_the_table_moves_30_times_as_fast_and_the_fixed_one_never(state):
     after, metrics = jax.device_get(jax.jit(STEP)(state, UNEVEN))
     moved = named_leaves(

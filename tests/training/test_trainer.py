@@ -1,4 +1,5 @@
 import contextlib
+import re
 import shutil
 from unittest import mock
 
@@ -185,6 +186,51 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_the_checkpoint_stays(baseli
     with pytest.raises(UserError, match="not finite at step 8"):
         train_small(run, text, *MIXED, "optimizer.learning_rate=1e30", "train.log_every=100")
     assert snapshot(run / "checkpoints") == before
+
+
+def test_the_way_back_that_the_message_names_works_once_and_deletes_nothing(
+    baseline, text, tmp_path
+):
+    run = rewind(baseline, tmp_path / "run")
+    keys = (*MIXED, "train.checkpoint_every=1", "train.keep_checkpoints=2")
+    for _ in range(2):  # The second time, it resumes from the ruined checkpoint.
+        with pytest.raises(UserError, match=r"not finite .* train\.resume_from=6, ") as error:
+            train_small(run, text, *keys, "optimizer.learning_rate=1e6", "train.steps=30")
+    ruined, log = snapshot(run / "checkpoints" / "7"), (run / "metrics.jsonl").read_bytes()
+
+    advice = re.search(r"train\.resume_from=\d+", str(error.value))[0]
+    train_small(run, text, *MIXED, advice)
+    assert logged(run) == logged(baseline)
+    assert sorted(snapshot(run / "damaged" / "7.1").values()) == sorted(ruined.values())
+    assert (run / "damaged" / "metrics.jsonl.1").read_bytes() == log
+
+    before = snapshot(run)
+    assert Trainer(small_config(run, text, *MIXED, advice)).start.step == 12
+    assert Trainer(small_config(run, text, *MIXED, advice, "optimizer.beta1=0.5")).start.step == 6
+    with pytest.raises(UserError, match="no checkpoint at step 9; the one before it is at step 6"):
+        train_small(run, text, *MIXED, "train.resume_from=9")
+    assert snapshot(run) == before
+
+
+def test_a_run_that_was_ruined_from_its_first_step_starts_over(baseline, text, tmp_path):
+    with pytest.raises(UserError, match=r"train\.resume_from=0, which starts over"):
+        train_small(
+            tmp_path, text, *MIXED, "optimizer.learning_rate=1e6", "train.checkpoint_every=1"
+        )
+    train_small(tmp_path, text, *MIXED, "train.resume_from=0")
+    assert logged(tmp_path) == logged(baseline) and (tmp_path / "damaged" / "1.1").is_dir()
+
+
+def test_early_stopping_counts_across_a_resume_and_stays_stopped(
+    baseline, text, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "synth_flax")
+    monkeypatch.setattr(Trainer, "_evaluate", lambda _, state, last: {"loss": int(state.step)})
+    run = rewind(baseline, tmp_path / "run")
+    config = small_config(run, text, *MIXED, "train.eval_every=1", "train.early_stopping=3")
+    assert train(config, [lambda row: row["step"] == 8]) == {"loss": 8}
+    assert train(config) == train(config) == {"loss": 10}
+    assert "stopped early at step 10; raise train.early_stopping" in caplog.text
 
 
 @pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
