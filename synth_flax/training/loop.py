@@ -94,7 +94,7 @@ class Meter:
         seconds = time.perf_counter() - self._started
         self._pending = []
         for step, metrics, _ in steps:
-            self._health.check(step, metrics.loss, metrics.gradient_norm)
+            self._health.check_step(step, metrics.loss, metrics.gradient_norm)
         if not steps:
             return {}
         last, timed = steps[-1][1], steps[timed_from:]
@@ -132,6 +132,7 @@ class Loop:
     def run(self, state: TrainState, first: int) -> Metrics:
         """Goes on from `first` finished steps, and returns the last scores."""
         config, self._health = self.config, Health(first)
+        self._health.check_weights(first, float(_largest_weight(state)))
         meter = Meter(self._health)
         bar = progress_bar(
             total=config.steps,
@@ -159,8 +160,8 @@ class Loop:
                 bar.set_postfix_str(_summary(row), refresh=False)
                 if row_due:
                     last = self._report(step, state, row)
-                if last or signalled or (save_due and self._is_worth_saving(step)):
-                    self._save(step, state)
+                if last or signalled or save_due:
+                    self._save(step, state, optional=not (last or signalled))
                 if last:
                     break
                 if signalled:
@@ -212,15 +213,12 @@ class Loop:
             )
         return stalled
 
-    def _is_worth_saving(self, step: int) -> bool:
-        """Checkpoints of ruined weights would push the sound ones out of `keep_checkpoints`."""
-        if exploded := self._health.has_exploded(step):
-            log.warning(f"step {step} is not saved, as the loss has exploded")
-        return not exploded
-
-    def _save(self, step: int, state: TrainState) -> None:
-        if not _all_finite(state):
-            raise self._health.diverged(step, "the update overflowed the weights")
+    def _save(self, step: int, state: TrainState, optional: bool = False) -> None:
+        self._health.check_weights(step, float(_largest_weight(state)))
+        # Checkpoints of ruined weights would push the sound ones out of `keep_checkpoints`.
+        if optional and self._health.has_exploded(step):
+            log.warning(f"step {step} is not saved, as the loss or the weights have exploded")
+            return
         plateau = dataclasses.asdict(self.plateau)
         notes = {"data_place": self.batches.get_state(), "plateau": plateau}
         self.store.save(step, notes, variables=state.variables, optimizer=state.optimizer)
@@ -240,8 +238,11 @@ class Loop:
 
 
 @jax.jit
-def _all_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def _largest_weight(state: TrainState) -> jax.Array:
+    """Its magnitude, or infinity if any number in the state is not finite."""
+    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
+    sizes = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(state.variables["params"])]
+    return jnp.where(finite, jnp.array(sizes, jnp.float32).max(), jnp.inf)
 
 
 def _shape(batch: Any) -> Shape:

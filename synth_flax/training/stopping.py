@@ -16,6 +16,8 @@ from synth_flax.tasks.task import Metrics
 
 # In nats for each target. Guessing among a million tokens costs 14.
 EXPLODED_LOSS = 100.0
+# The largest weight has exploded if it grows by this factor between two saves, from at least 100.
+EXPLODED_GROWTH = 100.0
 # Ruined weights can overflow into a uniform guess, so one ordinary loss is not yet a recovery.
 RECOVERY_STEPS = 100
 
@@ -106,23 +108,27 @@ class Diverged(UserError):
 
 
 class Health:
-    """Follows the loss of every step, to know which weights are worth going back to."""
+    """Follows the losses and the largest weight, to know which steps are worth going back to."""
 
     def __init__(self, first: int) -> None:
         # The loss of a step measures the weights that the step before it left.
-        self._sound_step, self._exploded_until = first - 1, -1
+        self._sound_step, self._exploded_until, self._largest = first - 1, -1, 0.0
 
-    def check(self, step: int, loss: float, gradient_norm: float) -> None:
+    def check_step(self, step: int, loss: float, gradient_norm: float) -> None:
         if loss > EXPLODED_LOSS:
             self._exploded_until = step + RECOVERY_STEPS
         elif math.isfinite(loss) and not self.has_exploded(step):
             self._sound_step = step - 1
         if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
             symptom = f"the loss is {loss:.4g} and its gradient {gradient_norm:.4g}"
-            raise self.diverged(step, symptom)
+            raise Diverged(step, symptom, self._sound_step)
+
+    def check_weights(self, step: int, largest: float) -> None:
+        if not math.isfinite(largest):
+            raise Diverged(step, "the update overflowed the weights", self._sound_step)
+        if largest > EXPLODED_GROWTH * max(self._largest, 100):
+            self._exploded_until = step + RECOVERY_STEPS
+        self._largest = largest
 
     def has_exploded(self, step: int) -> bool:
         return step < self._exploded_until
-
-    def diverged(self, step: int, symptom: str) -> Diverged:
-        return Diverged(step, symptom, self._sound_step)

@@ -20,9 +20,10 @@ from synth_flax.training.stopping import RECOVERY_STEPS, Diverged, Plateau, Stop
 
 @dataclasses.dataclass
 class Script:
-    """`losses` and `scores` are by step. The state is only the number of steps taken."""
+    """`losses`, `weights` and `scores` are by step. The model has a single weight."""
 
     losses: dict = dataclasses.field(default_factory=dict)
+    weights: dict = dataclasses.field(default_factory=dict)
     scores: dict = dataclasses.field(default_factory=dict)
     rows: dict = dataclasses.field(default_factory=dict)
     saved: dict = dataclasses.field(default_factory=dict)
@@ -33,7 +34,10 @@ class Script:
         config = TrainConfig(**{"steps": 20, "log_every": 2, "checkpoint_every": 100} | keys)
         plateau = Plateau(**self.saved[first]["plateau"]) if first else Plateau()
         parts = (self, self, self.step, self.evaluate, lambda *_: 1, StopRequests())
-        return Loop(config, *parts, callbacks, plateau).run(TrainState(first, {}, {}), first)
+        return Loop(config, *parts, callbacks, plateau).run(self.state(first), first)
+
+    def state(self, step):
+        return TrainState(step, {"params": self.weights.get(step, 1.0)}, {})
 
     def __next__(self):
         return {"targets": np.zeros((1, 1))}
@@ -43,7 +47,7 @@ class Script:
 
     def step(self, state, batch):
         loss = jnp.float32(self.losses.get(state.step + 1, 1.0))
-        return state.replace(step=state.step + 1), StepMetrics(loss, 1.0, 0.1, 1)
+        return self.state(state.step + 1), StepMetrics(loss, 1.0, 0.1, 1)
 
     def evaluate(self, state, last):
         score = self.scores.get(state.step, 9.0)
@@ -114,12 +118,24 @@ def test_a_signal_saves_and_the_callers_handler_comes_back(number):
     assert heard == [number] and list(script.saved) == [3]
 
 
-def test_ruined_weights_are_saved_at_most_once_and_are_never_called_sound():
-    # After exploding, the weights overflow into a uniform guess, which looks ordinary.
-    script = Script(losses={5: 1e12, 6: 5.5, 7: 5.5, 8: math.nan})
-    with pytest.raises(Diverged, match="not finite at step 8") as error:
+@pytest.mark.parametrize(
+    "losses, weights, saved, sound",
+    [
+        ({5: 1e12, 6: 5.5, 7: 5.5}, {}, 4, 3),
+        ({}, dict.fromkeys(range(4, 9), -1e6), 3, 3),
+        ({}, dict.fromkeys(range(9), 1e6), 0, -1),
+        ({}, {4: math.nan}, 3, 3),
+        ({}, {step: 10.0**step for step in range(9)}, 7, 6),
+    ],
+    ids=["the loss explodes", "a weight jumps", "ruined at the start", "overflow", "growth"],
+)
+def test_ruined_weights_are_saved_at_most_once_and_never_called_sound(
+    losses, weights, saved, sound
+):
+    script = Script(losses | {8: math.nan}, weights)
+    with pytest.raises(Diverged, match="not finite at step") as error:
         script.run(checkpoint_every=1)
-    assert list(script.saved) == [1, 2, 3, 4] and error.value.sound_step == 3
+    assert list(script.saved) == list(range(1, saved + 1)) and error.value.sound_step == sound
 
 
 def test_saving_goes_on_after_the_loss_has_recovered():

@@ -28,6 +28,7 @@ from tests.runs import (
 
 pytestmark = pytest.mark.usefixtures("devices")
 MIXED = ("model.attention=random+dot_product", "train.checkpoint_every=6")
+RUINOUS = ("optimizer.learning_rate=1e6", "train.checkpoint_every=1", "train.keep_checkpoints=2")
 PAIRS = ("task=translation", "model.num_layers=1", "model.dropout=0.1", "decode.max_new_tokens=4")
 
 
@@ -183,22 +184,28 @@ def test_changed_data_and_a_second_run_in_the_folder_are_refused(baseline, text,
 def test_a_loss_that_is_not_finite_stops_the_run_and_the_checkpoint_stays(baseline, text, tmp_path):
     run = rewind(baseline, tmp_path / "run")
     before = snapshot(run / "checkpoints")
-    with pytest.raises(UserError, match="not finite at step 8"):
-        train_small(run, text, *MIXED, "optimizer.learning_rate=1e30", "train.log_every=100")
+    with pytest.raises(UserError, match=r"not finite at step 9.* train\.resume_from=6,"):
+        train_small(run, text, *MIXED, *RUINOUS, "train.keep_checkpoints=1", "train.log_every=100")
     assert snapshot(run / "checkpoints") == before
+
+
+def ruin(run, text, step):
+    """A run's last step is always saved, even with weights that are finite but ruined."""
+    config = small_config(run, text, *MIXED, *RUINOUS)
+    train(config, [lambda row: row["step"] == step])
+    with pytest.raises(UserError, match="not finite") as error:
+        train(config)
+    return re.search(r"train\.resume_from=\d+", str(error.value))[0]
 
 
 def test_the_way_back_that_the_message_names_works_once_and_deletes_nothing(
     baseline, text, tmp_path
 ):
     run = rewind(baseline, tmp_path / "run")
-    keys = (*MIXED, "train.checkpoint_every=1", "train.keep_checkpoints=2")
-    for _ in range(2):  # The second time, it resumes from the ruined checkpoint.
-        with pytest.raises(UserError, match=r"not finite .* train\.resume_from=6, ") as error:
-            train_small(run, text, *keys, "optimizer.learning_rate=1e6", "train.steps=30")
+    advice = ruin(run, text, step=7)
+    assert advice == "train.resume_from=6"
     ruined, log = snapshot(run / "checkpoints" / "7"), (run / "metrics.jsonl").read_bytes()
 
-    advice = re.search(r"train\.resume_from=\d+", str(error.value))[0]
     train_small(run, text, *MIXED, advice)
     assert logged(run) == logged(baseline)
     assert sorted(snapshot(run / "damaged" / "7.1").values()) == sorted(ruined.values())
@@ -213,11 +220,7 @@ def test_the_way_back_that_the_message_names_works_once_and_deletes_nothing(
 
 
 def test_a_run_that_was_ruined_from_its_first_step_starts_over(baseline, text, tmp_path):
-    with pytest.raises(UserError, match=r"train\.resume_from=0, which starts over"):
-        train_small(
-            tmp_path, text, *MIXED, "optimizer.learning_rate=1e6", "train.checkpoint_every=1"
-        )
-    train_small(tmp_path, text, *MIXED, "train.resume_from=0")
+    train_small(tmp_path, text, *MIXED, ruin(tmp_path, text, step=1))
     assert logged(tmp_path) == logged(baseline) and (tmp_path / "damaged" / "1.1").is_dir()
 
 
