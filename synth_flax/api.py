@@ -1,7 +1,10 @@
 """The functions that users call from Python, and that the commands call in turn.
 
-Each imports its work when it is called, so that loading a model does not import the plots.
+Each imports its work when it is called, so that loading a model does not import the plots,
+and so that importing Orbax, which logs, cannot set up the caller's root logger.
 """
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -10,19 +13,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from synth_flax import files
-from synth_flax.config.building import MACHINE_KEYS, ConfigSource, read_config
-from synth_flax.config.records import flat_record, select
-from synth_flax.config.run import Config
-from synth_flax.config.yaml_files import override_layer, to_overrides
-from synth_flax.data.sources.json_files import store_rows
 from synth_flax.errors import UserError
-from synth_flax.experiment import trained_model
-from synth_flax.experiment.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from synth_flax.analysis.results import Result
+    from synth_flax.config.building import ConfigSource
+    from synth_flax.config.run import Config
     from synth_flax.conversion.converting import Converted
+    from synth_flax.experiment.trained_model import TrainedModel
     from synth_flax.training.loop import Callback
 
 Path = str | os.PathLike[str]
@@ -46,6 +44,8 @@ def _root_logger_left_alone() -> Iterator[None]:
 @_root_logger_left_alone()
 def load(model: Path, overrides: Iterable[str] = ()) -> TrainedModel:
     """Opens a run, an export, a Hugging Face folder or `hf:NAME`, with `key=value` overrides."""
+    from synth_flax.experiment import trained_model
+
     return trained_model.load(model, overrides)
 
 
@@ -56,7 +56,7 @@ def train(
     *,
     train_data: Rows | None = None,
     eval_data: Rows | None = None,
-    callbacks: Iterable["Callback"] = (),
+    callbacks: Iterable[Callback] = (),
 ) -> TrainedModel:
     """Trains a model, or resumes the run in its `workdir`, and returns what `load` would.
 
@@ -68,6 +68,9 @@ def train(
         callbacks: functions that get each logged row. One that returns True stops the run, which
             is then scored and saved.
     """
+    from synth_flax.config.building import MACHINE_KEYS
+    from synth_flax.config.records import flat_record, select
+    from synth_flax.config.yaml_files import to_overrides
     from synth_flax.experiment import trainer
 
     given = {"train": train_data, "eval": eval_data}
@@ -82,6 +85,11 @@ def _config_with_rows(
     source: ConfigSource, overrides: Iterable[str], rows: Mapping[str, Rows]
 ) -> Config:
     """Saves the rows in the run's folder, so that it can be resumed and scored like any other."""
+    from synth_flax import files
+    from synth_flax.config.building import read_config
+    from synth_flax.config.yaml_files import override_layer, to_overrides
+    from synth_flax.data.sources.json_files import store_rows
+
     keys = override_layer(overrides)
     for split in rows:
         if f"data.{split}" in keys:
@@ -97,7 +105,7 @@ def _config_with_rows(
 @_root_logger_left_alone()
 def convert(
     model: Path, out: Path, overrides: Iterable[str] = (), *, overwrite: bool = False
-) -> "Converted":
+) -> Converted:
     """Changes a model's attention to `model.attention=VARIANT`, and trains it to recover in `out`.
 
     Returns the `layers` that changed, and the scores and costs `before` and `after`.
@@ -113,7 +121,7 @@ def compare(
     overrides: Iterable[str] = (),
     *,
     over: Mapping[str, Iterable[Any]] | Sequence[str],
-) -> list["Result"]:
+) -> list[Result]:
     """Trains every combination of the values in `over`, and writes tables and plots to `workdir`.
 
     `over` is a dict such as `{"seed": [0, 1]}`, or a list such as `["seed=0,1"]`. A run that fails

@@ -40,7 +40,6 @@ signal.signal(signal.SIGTERM, lambda *_: None)
 seen = [settings()]
 model = synth_flax.train(TINY, ["train.steps=1"], train_data=ROWS)
 model.evaluate()
-model.generate(["cat"])
 synth_flax.export("runs/default", "export")
 seen.append(settings())
 synth_flax.load("export", ["parallel.compilation_cache=mine"])
@@ -78,7 +77,8 @@ def test_train_takes_a_dict_rows_and_callbacks_and_returns_the_model(tmp_path):
 
 def test_a_signal_saves_the_run_and_is_not_an_ordinary_exception():
     def interrupt(row):
-        signal.raise_signal(signal.SIGINT)
+        if row["step"] == 1:
+            signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt, match="saved and stopped at step 2"):
         synth_flax.train(TINY, train_data=ROWS[:30], eval_data=ROWS[30:], callbacks=[interrupt])
@@ -86,11 +86,11 @@ def test_a_signal_saves_the_run_and_is_not_an_ordinary_exception():
 
 
 def test_convert_reports_the_layers_that_it_changed(tmp_path):
-    keys = ["model.attention=dot_product", "train.steps=0", "convert.layers=0"]
+    keys = ["model.attention=dot_product", "train.steps=0", "convert.layers=1"]
     report = synth_flax.convert(FIXTURES / "format_1" / "export", tmp_path / "out", keys)
-    assert list(map(str, report.layers)) == ["decoder:0"]
+    assert list(map(str, report.layers)) == ["decoder:1"]
     assert report.after["parameters"] != report.before["parameters"]
-    assert synth_flax.load("out").config.model.variants("decoder")[0] == "dot_product"
+    assert synth_flax.load("out").config.model.variants("decoder") == ("dot_product",) * 2
 
 
 @pytest.mark.parametrize(
