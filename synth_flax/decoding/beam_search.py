@@ -8,7 +8,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from synth_flax.decoding.sampling import Cache, Prefill, Step
+from synth_flax.decoding.sampling import (
+    NO_TOKEN,
+    Cache,
+    DecodeConfig,
+    Prefill,
+    Step,
+    penalise_repeats,
+)
 
 
 class _Search(NamedTuple):
@@ -29,29 +36,35 @@ def beam_search(
     prompts_BxP: jax.Array,
     lengths_B: jax.Array,
     *,
-    beam_size: int,
-    length_penalty: float,
+    config: DecodeConfig,
     max_new_tokens: int,
-    eos_id: int,
+    end_ids: tuple[int, ...],
 ) -> jax.Array:
-    """Returns each example's best new tokens, [B, T], filled with `eos_id` from their end on.
+    """Returns each example's best new tokens, [B, T], filled with `end_ids[0]` from their end on.
 
-    A hypothesis scores its log-probability over `((5 + length) / 6) ** length_penalty`, where the
-    length counts the EOS. `prefill` gets B rows and `step` B·K, with row = example·K + beam. The
-    cache must have room for P + T − 1 tokens.
+    A hypothesis scores its log-probability over a penalty for its length, which counts the end
+    token. `prefill` gets B rows and `step` B·K, with row = example·K + beam. The cache must have
+    room for P + T − 1 tokens.
     """
-    batch, prompt_width = prompts_BxP.shape
+    (batch, prompt_width), beam_size = prompts_BxP.shape, config.beam_size
     examples_Bx1 = jnp.arange(batch)[:, None]
 
-    def extend(search: _Search, logits_BxKxV: jax.Array) -> _Search:
-        return _extend(search, logits_BxKxV, length_penalty, eos_id)
+    def for_each_beam(leaf: jax.Array) -> jax.Array:
+        return jnp.repeat(leaf, beam_size, axis=0)
+
+    def extend(search: _Search, logits: jax.Array) -> _Search:
+        log_probs = penalise_repeats(
+            jax.nn.log_softmax(logits.astype(jnp.float32)),
+            config.repetition_penalty,
+            (for_each_beam(prompts_BxP), for_each_beam(lengths_B)),
+            (search.live_tokens_BxKxT.reshape(-1, max_new_tokens), search.steps),
+        )
+        return _extend(search, log_probs.reshape(batch, beam_size, -1), config, end_ids)
 
     def a_live_beam_can_win(state: tuple[_Search, Cache]) -> jax.Array:
         search, _ = state
         # Log-probability only falls, so at best a beam keeps it up to the kindest length.
-        divisor = jnp.maximum(
-            _penalty(search.steps + 1, length_penalty), _penalty(max_new_tokens, length_penalty)
-        )
+        divisor = jnp.maximum(_penalty(search.steps + 1, config), _penalty(max_new_tokens, config))
         bound_B = search.live_log_probs_BxK.max(axis=1) / divisor
         return (search.steps < max_new_tokens) & (bound_B > search.best_score_B).any()
 
@@ -65,48 +78,50 @@ def beam_search(
 
         latest_BxK = search.live_tokens_BxKxT[:, :, search.steps - 1]
         logits, cache = step(latest_BxK.reshape(-1), jax.tree.map(follow_parents, cache))
-        return extend(search, logits.reshape(batch, beam_size, -1)), cache
+        return extend(search, logits), cache
 
     logits_BxV, cache = prefill(prompts_BxP, jnp.arange(prompt_width) < lengths_B[:, None])
-    cache = jax.tree.map(lambda leaf: jnp.repeat(leaf, beam_size, axis=0), cache)
+    cache = jax.tree.map(for_each_beam, cache)
     start = _Search(
         steps=jnp.zeros((), jnp.int32),
-        live_tokens_BxKxT=jnp.full((batch, beam_size, max_new_tokens), eos_id, jnp.int32),
+        live_tokens_BxKxT=jnp.full((batch, beam_size, max_new_tokens), end_ids[0], jnp.int32),
         # One beam starts, or all K would pick the same tokens.
         live_log_probs_BxK=jnp.full((batch, beam_size), -jnp.inf, jnp.float32).at[:, 0].set(0),
         parents_BxK=jnp.zeros((batch, beam_size), jnp.int32),
-        best_tokens_BxT=jnp.full((batch, max_new_tokens), eos_id, jnp.int32),
+        best_tokens_BxT=jnp.full((batch, max_new_tokens), NO_TOKEN, jnp.int32),
         best_score_B=jnp.full(batch, -jnp.inf, jnp.float32),
     )
-    first = extend(start, logits_BxV[:, None, :])
+    first = extend(start, for_each_beam(logits_BxV))
     search, _ = jax.lax.while_loop(a_live_beam_can_win, take_step, (first, cache))
     return search.best_tokens_BxT
 
 
 def _extend(
-    search: _Search, logits_BxKxV: jax.Array, length_penalty: float, eos_id: int
+    search: _Search, latest_BxKxV: jax.Array, config: DecodeConfig, end_ids: tuple[int, ...]
 ) -> _Search:
-    """Grows the live beams by one token, and sets aside the candidates that end with it."""
+    """Grows the live beams by one token, given its log-probabilities, and keeps the best to end."""
     batch, beam_size, max_new_tokens = search.live_tokens_BxKxT.shape
-    vocabulary = logits_BxKxV.shape[-1]
+    vocabulary = latest_BxKxV.shape[-1]
     examples_B = jnp.arange(batch)
     examples_Bx1 = examples_B[:, None]
     length = search.steps + 1
 
     so_far_BxKx1 = search.live_log_probs_BxK[:, :, None]
-    log_probs_BxKxV = so_far_BxKx1 + jax.nn.log_softmax(logits_BxKxV.astype(jnp.float32))
+    log_probs_BxKxV = so_far_BxKx1 + latest_BxKxV
     # An unused beam was fed arbitrary tokens, so its logits may be NaN.
     log_probs_BxKxV = jnp.where(jnp.isneginf(so_far_BxKx1), -jnp.inf, log_probs_BxKxV)
-    # At most K candidates end in EOS, so 2K leave K to go on with.
+    # Each end token ends at most K candidates, which must leave K to go on with.
     log_probs_BxN, choices_BxN = jax.lax.top_k(
-        log_probs_BxKxV.reshape(batch, -1), beam_size * min(2, vocabulary)
+        log_probs_BxKxV.reshape(batch, -1), beam_size * min(len(end_ids) + 1, vocabulary)
     )
     parents_BxN, latest_BxN = jnp.divmod(choices_BxN, vocabulary)
+    is_end_BxN = jnp.isin(latest_BxN, jnp.array(end_ids))
+    latest_BxN = jnp.where(is_end_BxN, end_ids[0], latest_BxN)
     tokens_BxNxT = search.live_tokens_BxKxT[examples_Bx1, parents_BxN]
     tokens_BxNxT = tokens_BxNxT.at[:, :, search.steps].set(latest_BxN)
-    ended_BxN = (latest_BxN == eos_id) | (length == max_new_tokens)
+    ended_BxN = is_end_BxN | (length == max_new_tokens)
 
-    scores_BxN = jnp.where(ended_BxN, log_probs_BxN / _penalty(length, length_penalty), -jnp.inf)
+    scores_BxN = jnp.where(ended_BxN, log_probs_BxN / _penalty(length, config), -jnp.inf)
     score_B = scores_BxN.max(axis=1)
     improved_B = score_B > search.best_score_B
     finished_BxT = tokens_BxNxT[examples_B, scores_BxN.argmax(axis=1)]
@@ -124,5 +139,7 @@ def _extend(
     )
 
 
-def _penalty(length: jax.Array | int, length_penalty: float) -> jax.Array:
-    return ((5 + jnp.asarray(length, jnp.float32)) / 6) ** length_penalty
+def _penalty(length: jax.Array | int, config: DecodeConfig) -> jax.Array:
+    """An offset of 5 gives the penalty of Wu et al. (2016), and 0 that of `transformers`."""
+    offset = config.length_offset
+    return ((offset + jnp.asarray(length, jnp.float32)) / (offset + 1)) ** config.length_penalty

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from synth_flax.ranges import Count, NonNegative, Seed, Share
+from synth_flax.ranges import Count, Natural, NonNegative, Positive, Seed, Share
 
 # Any pytree whose leaves all have the batch as their first axis.
 Cache = Any
@@ -18,6 +18,8 @@ Cache = Any
 Prefill = Callable[[jax.Array, jax.Array], tuple[jax.Array, Cache]]
 # (tokens_B, cache) -> (logits_BxV, cache). A row whose cache was already full gets NaN logits.
 Step = Callable[[jax.Array, Cache], tuple[jax.Array, Cache]]
+# Stands for a token that could not be chosen, because its logits were not numbers.
+NO_TOKEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,76 +31,123 @@ class DecodeConfig:
     seed: Seed = 0
     beam_size: Count = 1
     length_penalty: NonNegative = 0.6
+    length_offset: Natural = 5
+    repetition_penalty: Positive = 1.0
     long_prompt: Literal["refuse", "window"] = "refuse"
+    # The keys of an imported generation config that nothing here can honour.
+    unsupported: tuple[str, ...] = ()
 
 
-class _Progress(NamedTuple):
+class Progress(NamedTuple):
     steps: jax.Array
     tokens_BxT: jax.Array
     ended_B: jax.Array
 
 
-def sample(
-    prefill: Prefill,
-    step: Step,
-    prompts_BxP: jax.Array,
-    lengths_B: jax.Array,
-    keys_B: jax.Array,
-    *,
-    config: DecodeConfig,
-    max_new_tokens: int,
-    capacity: int,
-    eos_id: int,
-) -> jax.Array:
-    """Returns the new tokens, [B, T], filled with `eos_id` from each row's end on.
+State = tuple[Progress, Cache]
 
-    A row's output depends on its prompt and its key, never on the rest of the batch. A row that
-    has filled the cache's `capacity` goes on from its latest `capacity // 2` tokens.
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Continues a batch of right-padded prompts, in one call of `run` or a few steps at a time.
+
+    A row's output depends on its prompt and its key, never on the rest of the batch. A row ends at
+    any of `end_ids`, and is filled with the first of them from there on. A row that has filled the
+    cache's `capacity` goes on from its latest `capacity // 2` tokens.
     """
-    batch, prompt_width = prompts_BxP.shape
-    if prompt_width > capacity:
-        raise ValueError(f"Prompts of {prompt_width} tokens don't fit a cache of {capacity}.")
-    # The last new token is never fed back, so it needs no slot.
-    always_fits = prompt_width + max_new_tokens - 1 <= capacity
 
-    def append_token(progress: _Progress, logits_BxV: jax.Array) -> _Progress:
-        step_keys_B = jax.vmap(jax.random.fold_in, (0, None))(keys_B, progress.steps)
-        chosen_B = choose_tokens(logits_BxV, step_keys_B, config)
-        chosen_B = jnp.where(progress.ended_B, eos_id, chosen_B)
-        return _Progress(
-            progress.steps + 1,
-            progress.tokens_BxT.at[:, progress.steps].set(chosen_B),
-            progress.ended_B | (chosen_B == eos_id),
-        )
+    prefill: Prefill
+    step: Step
+    prompts_BxP: jax.Array
+    lengths_B: jax.Array
+    keys_B: jax.Array
+    config: DecodeConfig
+    max_new_tokens: int
+    capacity: int
+    end_ids: tuple[int, ...]
 
-    def unfinished(progress: _Progress) -> jax.Array:
-        return (progress.steps < max_new_tokens) & ~progress.ended_B.all()
+    def __post_init__(self) -> None:
+        if (width := self.prompts_BxP.shape[1]) > self.capacity:
+            raise ValueError(f"Prompts of {width} tokens don't fit a cache of {self.capacity}.")
 
-    def can_step(state: tuple[_Progress, Cache]) -> jax.Array:
-        progress, _ = state
-        full_B = _window_length(lengths_B + progress.steps - 1, capacity) == capacity
-        return unfinished(progress) & ~(full_B & ~progress.ended_B).any()
+    def run(self) -> jax.Array:
+        """Returns the new tokens, [B, T]."""
 
-    def take_step(state: tuple[_Progress, Cache]) -> tuple[_Progress, Cache]:
-        progress, cache = state
-        logits_BxV, cache = step(progress.tokens_BxT[:, progress.steps - 1], cache)
-        return append_token(progress, logits_BxV), cache
+        def until_full(progress: Progress) -> Progress:
+            return self.advance(self.fill_cache(progress), self.max_new_tokens)[0]
 
-    def run_until_full(progress: _Progress) -> _Progress:
-        width = prompt_width if always_fits else capacity
-        windows = _windows(prompts_BxP, lengths_B, progress, capacity, width)
-        logits_BxV, cache = prefill(*windows)
-        state = append_token(progress, logits_BxV), cache
-        return jax.lax.while_loop(can_step, take_step, state)[0]
+        if self._always_fits:
+            return until_full(self.start()).tokens_BxT
+        return jax.lax.while_loop(self.is_unfinished, until_full, self.start()).tokens_BxT
 
-    start = _Progress(
-        steps=jnp.zeros((), jnp.int32),
-        tokens_BxT=jnp.full((batch, max_new_tokens), eos_id, jnp.int32),
-        ended_B=jnp.zeros(batch, bool),
-    )
-    if always_fits:
-        return run_until_full(start).tokens_BxT
-    return jax.lax.while_loop(unfinished, run_until_full, start).tokens_BxT
+    def start(self) -> Progress:
+        batch = len(self.prompts_BxP)
+        tokens_BxT = jnp.full((batch, self.max_new_tokens), self.end_ids[0], jnp.int32)
+        return Progress(jnp.zeros((), jnp.int32), tokens_BxT, jnp.zeros(batch, bool))
+
+    def fill_cache(self, progress: Progress) -> State:
+        """Reads each row's current window into a new cache, and chooses the token after it."""
+        width = self.prompts_BxP.shape[1] if self._always_fits else self.capacity
+        windows = _windows(self.prompts_BxP, self.lengths_B, progress, self.capacity, width)
+        logits_BxV, cache = self.prefill(*windows)
+        return self._append_token(progress, logits_BxV), cache
+
+    def advance(self, state: State, steps: jax.Array | int) -> State:
+        """Takes that many steps, or as many of them as `can_step` allows."""
+        stop = state[0].steps + steps
+
+        def take_step(state: State) -> State:
+            progress, cache = state
+            logits_BxV, cache = self.step(progress.tokens_BxT[:, progress.steps - 1], cache)
+            return self._append_token(progress, logits_BxV), cache
+
+        def may_go_on(state: State) -> jax.Array:
+            return self.can_step(state[0]) & (state[0].steps < stop)
+
+        return jax.lax.while_loop(may_go_on, take_step, state)
+
+    def is_unfinished(self, progress: Progress) -> jax.Array:
+        return (progress.steps < self.max_new_tokens) & ~progress.ended_B.all()
+
+    def can_step(self, progress: Progress) -> jax.Array:
+        """False once the rows are finished, or one of them needs `fill_cache` again."""
+        cached_B = _window_length(self.lengths_B + progress.steps - 1, self.capacity)
+        full_B = (cached_B == self.capacity) & ~progress.ended_B
+        return self.is_unfinished(progress) & ~full_B.any()
+
+    @property
+    def _always_fits(self) -> bool:
+        # The last new token is never fed back, so it needs no slot.
+        return self.prompts_BxP.shape[1] + self.max_new_tokens - 1 <= self.capacity
+
+    def _append_token(self, progress: Progress, logits_BxV: jax.Array) -> Progress:
+        steps, tokens_BxT, ended_B = progress
+        history = (self.prompts_BxP, self.lengths_B), (tokens_BxT, steps)
+        logits_BxV = penalise_repeats(logits_BxV, self.config.repetition_penalty, *history)
+        step_keys_B = jax.vmap(jax.random.fold_in, (0, None))(self.keys_B, steps)
+        chosen_B = choose_tokens(logits_BxV, step_keys_B, self.config)
+        chosen_B = jnp.where(jnp.isfinite(logits_BxV.max(-1)), chosen_B, NO_TOKEN)
+        ended_B |= jnp.isin(chosen_B, jnp.array(self.end_ids))
+        tokens_BxT = tokens_BxT.at[:, steps].set(jnp.where(ended_B, self.end_ids[0], chosen_B))
+        return Progress(steps + 1, tokens_BxT, ended_B | (chosen_B == NO_TOKEN))
+
+
+def penalise_repeats(
+    scores_BxV: jax.Array, penalty: float, *texts: tuple[jax.Array, jax.Array]
+) -> jax.Array:
+    """Lowers the score of every token in `texts`, as in Keskar et al. (2019).
+
+    Each text is a pair: right-padded tokens `[B, L]`, and their length, for each row or for all.
+    """
+    if penalty == 1:
+        return scores_BxV
+    seen_BxV = jnp.zeros(scores_BxV.shape, bool)
+    rows_Bx1 = jnp.arange(len(scores_BxV))[:, None]
+    for tokens_BxL, lengths in texts:
+        is_real = jnp.arange(tokens_BxL.shape[1]) < lengths[..., None]
+        seen_BxV = seen_BxV.at[rows_Bx1, tokens_BxL].max(is_real)
+    lowered_BxV = jnp.where(scores_BxV > 0, scores_BxV / penalty, scores_BxV * penalty)
+    return jnp.where(seen_BxV, lowered_BxV, scores_BxV)
 
 
 def choose_tokens(logits_BxV: jax.Array, keys_B: jax.Array, config: DecodeConfig) -> jax.Array:
@@ -130,7 +179,7 @@ def _window_length(total_B: jax.Array, capacity: int) -> jax.Array:
 
 
 def _windows(
-    prompts_BxP: jax.Array, lengths_B: jax.Array, progress: _Progress, capacity: int, width: int
+    prompts_BxP: jax.Array, lengths_B: jax.Array, progress: Progress, capacity: int, width: int
 ) -> tuple[jax.Array, jax.Array]:
     """Each row's current window of prompt and new tokens, right-padded, and where it is valid."""
     total_B = lengths_B + progress.steps

@@ -2,23 +2,34 @@
 
 import dataclasses
 import json
+import os
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, get_args
 
 import jax
+import numpy as np
 import yaml
+from etils import epath
+from jax.experimental import multihost_utils
 
 from synth_flax import files
 from synth_flax.config.building import LENGTH_KEYS
 from synth_flax.config.records import model_record, select, without
 from synth_flax.config.schema import flatten
 from synth_flax.config.yaml_files import nest, override_layer
-from synth_flax.errors import UserError
-from synth_flax.experiment.trained_model import TrainedModel, load
+from synth_flax.errors import UserError, require_known
 from synth_flax.layers.layer_groups import unstack_layers
+from synth_flax.models.networks import Variables
 from synth_flax.models.parameters import count_parameters
+from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.runs.exports import EXPORT_FILES, write_export
 from synth_flax.tasks.datasets import Vocabulary
+
+if TYPE_CHECKING:
+    from synth_flax.experiment.trained_model import TrainedModel
+
+Format = Literal["synth_flax"]
 
 # These name places on the machine that trained the model, or no longer apply.
 _LEFT_OUT = (
@@ -27,26 +38,70 @@ _LEFT_OUT = (
 )
 
 
-def export(model: str, out: str, overrides: Sequence[str] = (), overwrite: bool = False) -> None:
-    folder = files.absolute(out)
-    if files.is_remote(folder):
-        raise UserError(f"export writes to a local folder, and {out} is not one")
-    files.require_free(folder, overwrite, EXPORT_FILES)
+def export(
+    model: str,
+    out: str,
+    overrides: Sequence[str] = (),
+    overwrite: bool = False,
+    format: Format = "synth_flax",
+) -> None:
+    # The model object calls `save_model`, so it is imported late.
+    from synth_flax.experiment.trained_model import load
+
+    _free_folder(out, overwrite, format)
     if lengths := select(override_layer(overrides), LENGTH_KEYS):
         raise UserError(f"export cannot change {' or '.join(lengths)}; init_from and convert can")
-    trained = load(model, overrides)
+    load(model, overrides).save(out, overwrite=overwrite, format=format)
+
+
+def save_model(
+    trained: "TrainedModel",
+    out: str | os.PathLike[str],
+    variables: Variables,
+    overwrite: bool,
+    format: Format,
+) -> None:
+    folder = _free_folder(out, overwrite, format)
+    _check_variables(variables, trained.variables)
     config = trained.config
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, scan=False))
     vocabulary = Vocabulary(trained.tokenizer, trained.labels)
     record = model_record(config, vocabulary, {"base_model": trained.base_model})
     record |= {"config": nest(without(flatten(record["config"]), _LEFT_OUT)), "step": trained.step}
-    variables = unstack_layers(jax.device_get(trained.variables))
+    if jax.process_count() > 1:
+        variables = multihost_utils.process_allgather(variables, tiled=True)
+    if not is_lead_host():
+        return
     with files.whole_folder(folder) as partial:
-        write_export(partial, record, variables, _card(trained))
-        files.require_free(folder, overwrite, EXPORT_FILES)
+        write_export(partial, record, unstack_layers(variables), _card(trained))
+        _free_folder(out, overwrite, format)
 
 
-def _card(trained: TrainedModel) -> str:
+def _free_folder(out: str | os.PathLike[str], overwrite: bool, format: Format) -> epath.Path:
+    require_known("format", format, get_args(Format))
+    folder = files.absolute(out)
+    files.require_free(folder, overwrite, EXPORT_FILES)
+    return folder
+
+
+def _check_variables(variables: Variables, own: Variables) -> None:
+    """Variables of other names or shapes would make an export that cannot be opened."""
+    given, needed = (
+        {
+            jax.tree_util.keystr(path, simple=True, separator="/"): np.shape(leaf)
+            for path, leaf in jax.tree.leaves_with_path(tree)
+        }
+        for tree in (variables, own)
+    )
+    for name in [*needed, *given]:
+        if given.get(name) != needed.get(name):
+            raise UserError(
+                f"the variables must be shaped like model.variables, where {name} is "
+                f"{needed.get(name, 'absent')}; here it is {given.get(name, 'absent')}"
+            )
+
+
+def _card(trained: "TrainedModel") -> str:
     config, model = trained.config, trained.config.model
     header: dict[str, object] = {"library_name": "synth_flax", "tags": ["synthesizer", "jax"]}
     facts: dict[str, object] = {

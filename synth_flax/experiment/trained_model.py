@@ -3,9 +3,12 @@
 import dataclasses
 import logging
 import os
+import string
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
+import jax
 import numpy as np
 
 from synth_flax.config.building import config_to_open
@@ -13,10 +16,12 @@ from synth_flax.config.records import saved_config
 from synth_flax.config.run import Config
 from synth_flax.config.schema import from_mapping
 from synth_flax.config.yaml_files import override_layer
-from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
+from synth_flax.data.encoding import Pair, Shape
 from synth_flax.data.examples import PairList, in_turn
+from synth_flax.data.tokenizers.chat import Messages
 from synth_flax.decoding.sampling import DecodeConfig
-from synth_flax.errors import UserError
+from synth_flax.errors import UserError, require_known
+from synth_flax.experiment.exporting import Format, save_model
 from synth_flax.experiment.parts import (
     check_table_memory,
     data_record,
@@ -24,28 +29,33 @@ from synth_flax.experiment.parts import (
     trained_sources,
 )
 from synth_flax.experiment.restoring import restore_variables, saved_vocabulary
+from synth_flax.inference import outputs
 from synth_flax.inference.attention_maps import AttentionMap, attention_maps, mixture_weights
-from synth_flax.inference.evaluation import Evaluation, evaluate, transduce
-from synth_flax.inference.predictor import Predictor, new_token_limit
-from synth_flax.inference.prompt_encoder import PromptEncoder
-from synth_flax.parallel.hosts import start_runtime
+from synth_flax.inference.evaluation import Evaluation, evaluate, prediction_rows
+from synth_flax.inference.outputs import Pooling
+from synth_flax.inference.predictor import Predictor, require_finite
+from synth_flax.inference.prompt_encoder import PromptEncoder, unscored
+from synth_flax.models.networks import Variables
+from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import build_mesh
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.saved import SavedModel, newest_whole
+from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
+
+Prompt = str | Messages
 
 log = logging.getLogger(__name__)
 
 
 def load(model: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "TrainedModel":
     """Opens a run, an export, a Hugging Face folder or `hf:NAME`, with `key=value` overrides."""
-    _require_list("load", "overrides", overrides)
-    layer = override_layer(overrides)
+    layer = override_layer(_listed("load", "overrides", overrides))
 
     def read(saved: SavedModel) -> TrainedModel:
         config, limits = config_to_open(saved, layer)
-        start_runtime(config.parallel)
+        join_hosts(config.parallel)
         return TrainedModel(saved, config, limits)
 
     return newest_whole(open_model(model), read)[1]
@@ -64,113 +74,245 @@ class TrainedModel:
     """
 
     def __init__(self, saved: SavedModel, config: Config, limits: Shape) -> None:
-        self.config, self.step, self._limits = config, saved.step, limits
+        self.config, self.step, self.limits = config, saved.step, limits
         self._saved, self.base_model = saved, saved.lineage.get("base_model")
-        self._vocabulary = saved_vocabulary(saved)
-        self.tokenizer, self.labels = self._vocabulary
+        tokenizer, self.labels = saved_vocabulary(saved)
+        self.tokenizer = tokenizer.with_options(special_tokens=config.tokenizer.special_tokens)
+        self._vocabulary = Vocabulary(self.tokenizer, self.labels)
         self.network = config.network(self.tokenizer.size, len(self.labels))
         mesh = build_mesh(config.parallel)
         check_table_memory(config, mesh, training=False)
         self.variables = restore_variables(saved, self.network, mesh)
-        self._predictor = Predictor(self.network, self.tokenizer, mesh, config.train.rows_at_once)
+        self.predictor = Predictor(self.network, self.tokenizer, mesh, config.train.rows_at_once)
 
-    def generate(self, prompts: Sequence[str], **decode: Any) -> list[str]:
+    def apply(
+        self,
+        variables: Variables,
+        ids: Any,
+        target_ids: Any = None,
+        *,
+        valid: Any = None,
+        dropout_key: jax.Array | None = None,
+    ) -> jax.Array:
+        """The pure function behind `logits`, for `jit`, `grad` and `vmap`. A key adds dropout."""
+        batch = outputs.batch_of_ids(self.network, ids, target_ids, valid)
+        return outputs.logits(self.network, variables, batch, dropout_key)
+
+    def logits(self, ids: Any, target_ids: Any = None, *, valid: Any = None) -> jax.Array:
+        """From `[batch, length]` ids, `[batch, length, vocabulary]` or `[batch, labels]`.
+
+        The decoder of an encoder-decoder reads `target_ids`, which begin with `tokenizer.start_id`.
+        `valid` is false where `ids` is padding, which goes on the right.
+        """
+        batch = jax.device_get(outputs.batch_of_ids(self.network, ids, target_ids, valid))
+        size = self.network.vocab_size
+        if any(array.min() < 0 or array.max() >= size for array in batch.values()):
+            raise UserError(f"token ids must be from 0 to {size - 1}")
+        return self.predictor.logits(self.variables, batch)
+
+    def score(self, texts: Iterable[str], targets: Iterable[str] | None = None) -> list[np.ndarray]:
+        """The log-probability of each token of each text, or of each target given its text."""
+        texts = _listed("score", "texts", texts)
+        if self._is_masked:
+            raise UserError("a masked language model cannot score a text; use logits or evaluate")
+        prompts = self._prompts(self.config.decode, any_length=True)
+        if targets is None:
+            if not self._is_language_model:
+                raise UserError("this model scores targets given texts: call score(texts, targets)")
+            return self._score_whole(texts, prompts)
+        targets = _one_each(texts, _listed("score", "targets", targets))
+        if self.labels:
+            return self._score_labels(texts, targets)
+        encode = prompts.continuations if self._is_language_model else prompts.transductions
+        scores = self.predictor.token_scores(self.variables, encode(texts, targets))
+        return [each.log_probs for each in scores]
+
+    def embed(self, texts: Iterable[str], pooling: Pooling = "mean") -> Any:
+        """`[texts, width]`: the last layer's states, pooled over each text's tokens.
+
+        `pooling` is `mean`, `max`, `first` or `last`. `none` gives a `[tokens, width]` for each.
+        """
+        require_known("pooling", pooling, get_args(Pooling))
+        prompts = self._prompts(self.config.decode, any_length=True)
+        pairs = self._read(_listed("embed", "texts", texts), prompts, "text")
+        states = self.predictor.states(self.variables, PairList(pairs), pooling)
+        if pooling == "none":
+            return [rows[: max(pair.shape)] for rows, pair in zip(states, pairs, strict=True)]
+        return np.array(states, np.float32).reshape(-1, self.config.model.width)
+
+    def probabilities(self, texts: Iterable[str]) -> np.ndarray:
+        """A classifier's `[texts, labels]`, in the order of `labels`."""
+        if not self.labels:
+            raise UserError(f"only a classifier has probabilities; this is for {self.config.task}")
+        prompts = self._prompts(self.config.decode)
+        pairs = self._read(_listed("probabilities", "texts", texts), prompts, "text")
+        probabilities = self.predictor.score(self.variables, PairList(pairs)).probabilities
+        require_finite("a label's probability", probabilities)
+        return probabilities
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, chat: bool = False, **decode: Any
+    ) -> list[str]:
         """For each prompt, its continuation (without the prompt), translation, reply or label.
 
-        Keyword arguments replace keys of the config's `decode` section.
+        With `chat`, a prompt is a user's message or a list of messages, and the model's template
+        frames it. Other keyword arguments replace keys of the config's `decode` section.
         """
-        _require_list("generate", "prompts", prompts)
-        settings = {"decode": dataclasses.asdict(self.config.decode) | decode}
-        options = from_mapping(Config, settings).decode
-        if not prompts:
-            return []
-        if "encoder" not in self.network.sides:
-            return self._continue(prompts, options)
-        sources = self._prompts(options).sources(prompts)
-        if not self.labels:
-            return transduce(self._predictor, self.variables, sources, options)
-        examples = PairList([Pair(ids, np.zeros(1, int)) for ids in sources])
-        return [
-            self.labels[i] for i in self._predictor.score(self.variables, examples).first_choices
-        ]
+        given, options = _listed("generate", "prompts", prompts, chat), self.decode_options(decode)
+        if self.labels and not chat:
+            return [self.labels[choice] for choice in self.probabilities(given).argmax(1)]
+        starts = self._starts(given, options, chat)
+        written = self.predictor.generate(self.variables, PairList(starts), options)
+        return [self.written_text(*each, chat) for each in zip(starts, written, strict=True)]
+
+    def stream(self, prompt: Prompt, *, chat: bool = False, **decode: Any) -> Iterator[str]:
+        """What `generate` gives for one prompt, in pieces of whole characters as it is written."""
+        given, options = _listed("stream", "prompts", [prompt], chat), self.decode_options(decode)
+        if self.labels:
+            return iter(self.generate(given, chat=chat))
+        (start,) = self._starts(given, options, chat)
+        so_far = self.predictor.stream(self.variables, start, options)
+        return _new_pieces(self.written_text(start, ids, chat) for ids in so_far)
 
     def evaluate(self) -> Metrics:
         """Scores the config's evaluation data."""
         return self._evaluate()[0].metrics
 
-    def evaluate_with_predictions(self) -> tuple[Metrics, list[dict[str, str | None]]]:
+    def evaluate_with_predictions(self) -> tuple[Metrics, list[dict[str, Any]]]:
         """The scores, and each evaluation example with its prediction, in input order."""
-        if {"language_modeling", "span_corruption"}.issuperset(self.config.objectives):
+        if not any(source.task.is_supervised for source in task_sources(self.config)):
             raise UserError(
                 f"task '{self.config.task}' is scored by its loss, and has no predictions"
             )
-        (metrics, predictions), sets = self._evaluate()
-        rows = [
-            {
-                "task": data.task.name,
-                "source": text.source,
-                "target": text.target,
-                "prediction": prediction,
-            }
-            for data in sets
-            for text, prediction in zip(
-                data.texts, predictions.get(data.task.name, ()), strict=True
-            )
-        ]
-        return metrics, rows
+        evaluation, sets = self._evaluate()
+        return evaluation.metrics, prediction_rows(evaluation, sets, self.labels)
 
     def attention_maps(
-        self, texts: Sequence[str] | None = None, targets: Sequence[str] | None = None
+        self, texts: Iterable[str] | None = None, targets: Iterable[str] | None = None
     ) -> Iterator[dict[str, AttentionMap]]:
         """For each text, or else each evaluation example, a map by layer, such as `decoder:0`.
 
         An encoder-decoder's decoder reads `targets`, or else what the model writes for each text.
         """
-        _require_list("attention_maps", "texts", texts, targets)
-        if targets is not None and len(self.network.sides) == 1:
-            raise UserError("only an encoder-decoder takes targets")
-        if targets is not None and len(targets) != len(texts or ()):
-            raise UserError(f"there are {len(texts or ())} texts and {len(targets)} targets")
+        given = [] if texts is None else _listed("attention_maps", "texts", texts)
+        if targets is not None:
+            if len(self.network.sides) == 1:
+                raise UserError("only an encoder-decoder takes targets")
+            targets = _one_each(given, _listed("attention_maps", "targets", targets))
         if texts is None:
             pairs = in_turn([data.examples for data in self._evaluation_sets()])
         else:
-            pairs = iter(self._pairs(texts, targets) if texts else ())
-        mesh, spell = self._predictor.mesh, self.tokenizer.spell
+            pairs = iter(self._attended(given, targets))
+        mesh, spell = self.predictor.mesh, self.tokenizer.spell
         return attention_maps(self.network, self.variables, mesh, pairs, spell)
 
     def mixture_weights(self) -> dict[str, dict[str, float]]:
         """By layer and part, the α of each mixture that learns them."""
         return mixture_weights(self.network, self.variables)
 
-    def _pairs(self, texts: Sequence[str], targets: Sequence[str] | None) -> list[Pair]:
-        options = self.config.decode
-        prompts = self._prompts(options)
-        if "encoder" not in self.network.sides:
-            return prompts.texts(texts)
-        sources = prompts.sources(texts)
-        if targets is not None:
-            written = prompts.encode(targets, self._limits.target - 1, "target")
-            return prompts.pairs(sources, written)
-        starts = prompts.pairs(sources, [NO_TOKENS] * len(sources))
-        if self.labels:
-            return starts
-        written = self._predictor.generate(self.variables, PairList(starts), options)
-        return prompts.pairs(sources, written)
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        variables: Variables | None = None,
+        *,
+        overwrite: bool = False,
+        format: Format = "synth_flax",
+    ) -> None:
+        """Writes an export that `load` opens, with `variables` in place of the model's own."""
+        save_model(
+            self, folder, self.variables if variables is None else variables, overwrite, format
+        )
 
-    def _prompts(self, options: DecodeConfig) -> PromptEncoder:
-        source = task_sources(self.config)[0]
+    def decode_options(self, changes: dict[str, Any]) -> DecodeConfig:
+        """The config's `decode` section with these changes, checked. It is not public."""
+        settings = {"decode": dataclasses.asdict(self.config.decode) | changes}
+        return from_mapping(Config, settings).decode
+
+    def written_text(self, start: Pair, ids: np.ndarray, chat: bool = False) -> str:
+        """The text of the ids that were generated after `start`. It is not public."""
+        decode, prompt = self.tokenizer.decode, start.decoder[:-1]
+        if not self._is_language_model:
+            return decode(ids).strip()
+        # Decoded after its prompt, a continuation keeps the space that it starts with.
+        return decode(ids) if chat else decode(np.append(prompt, ids))[len(decode(prompt)) :]
+
+    @property
+    def _is_language_model(self) -> bool:
+        return self.network.sides == ("decoder",)
+
+    @property
+    def _is_masked(self) -> bool:
+        return self.network.sides == ("encoder",) and not self.labels
+
+    def _prompts(self, options: DecodeConfig, any_length: bool = False) -> PromptEncoder:
+        """With `any_length`, a side that has no weight tied to position has no limit."""
+        source, limits, network = task_sources(self.config)[0], self.limits, self.network
+        # A classifier reads what it was trained to read, and no more.
+        if any_length and not self.labels:
+            free = [side for side in network.sides if outputs.takes_any_length(network, side)]
+            limits = Shape(
+                sys.maxsize if "encoder" in free else limits.source,
+                sys.maxsize if "decoder" in free else limits.target,
+            )
         prefix = source.prefix if source.task.name == self.config.task else ""
-        encoder = dataclasses.replace(source.encoder(self._vocabulary, self._limits), prefix=prefix)
-        return PromptEncoder(encoder, may_cut=options.long_prompt == "window")
+        encoder = dataclasses.replace(source.encoder(self._vocabulary, limits), prefix=prefix)
+        return PromptEncoder(encoder, may_cut=options.long_prompt == "window" or bool(self.labels))
+
+    def _read(self, texts: Sequence[str], prompts: PromptEncoder, kind: str) -> list[Pair]:
+        """Examples in which the model's first side reads the texts, and nothing is written yet."""
+        if self._is_language_model:
+            return prompts.texts(texts)
+        start = np.array([self.tokenizer.start_id])
+        return [unscored(source, start) for source in prompts.sources(texts, kind)]
+
+    def _starts(self, given: Sequence[Any], options: DecodeConfig, chat: bool) -> list[Pair]:
+        if self._is_masked:
+            raise UserError(
+                "a masked language model cannot generate; use logits, embed or evaluate"
+            )
+        if chat and not self._is_language_model:
+            raise UserError("only a language model can chat")
+        prompts = self._prompts(options)
+        if not self._is_language_model:
+            return self._read(given, prompts, "prompt")
+        return prompts.conversations(given) if chat else prompts.prompts(given)
+
+    def _attended(self, texts: Sequence[str], targets: Sequence[str] | None) -> list[Pair]:
+        prompts = self._prompts(self.config.decode)
+        pairs = self._read(texts, prompts, "prompt")
+        if len(self.network.sides) == 1:
+            return pairs
+        if targets is None:
+            written = self.predictor.generate(self.variables, PairList(pairs), self.config.decode)
+        else:
+            written = prompts.targets(targets)
+        return prompts.pairs([pair.source for pair in pairs], written)
+
+    def _score_whole(self, texts: Sequence[str], prompts: PromptEncoder) -> list[np.ndarray]:
+        windows = [prompts.windows(text) for text in texts]
+        every = [window for own in windows for window in own]
+        scores = (each.log_probs for each in self.predictor.token_scores(self.variables, every))
+        nothing = np.zeros(0, np.float32)
+        return [np.concatenate([nothing, *(next(scores) for _ in own)]) for own in windows]
+
+    def _score_labels(self, texts: Sequence[str], labels: Sequence[str]) -> list[np.ndarray]:
+        for label in labels:
+            require_known("label", label, self.labels)
+        sources = self._prompts(self.config.decode).sources(texts, "text")
+        targets = [np.array([0, self.labels.index(label)]) for label in labels]
+        examples = PairList(list(map(Pair, sources, targets)))
+        losses = self.predictor.score(self.variables, examples).losses
+        require_finite("a log-probability", losses)
+        return list(-losses[:, None])
 
     def _evaluation_sets(self) -> list[EvaluationSet]:
         sources = task_sources(self.config)
-        return [source.evaluation_set(self._vocabulary, self._limits) for source in sources]
+        return [source.evaluation_set(self._vocabulary, self.limits) for source in sources]
 
     def _evaluate(self) -> tuple[Evaluation, list[EvaluationSet]]:
         self._check_held_out()
         sets, decode = self._evaluation_sets(), self.config.decode
-        return evaluate(self._predictor, self.variables, sets, self.labels, decode), sets
+        return evaluate(self.predictor, self.variables, sets, self.labels, decode), sets
 
     def _check_held_out(self) -> None:
         """A tenth of the run's own training data is unseen only while that data is as it was."""
@@ -188,25 +330,36 @@ class TrainedModel:
                 "the training data or its split has changed: these scores may be on seen text"
             )
 
-    def _continue(self, prompts: Sequence[str], options: DecodeConfig) -> list[str]:
-        tokenizer, limit = self.tokenizer, self._limits.target
-        encoded = self._prompts(options).encode(prompts, limit)
-        starts = [ids[-limit:] if len(ids) else np.array([tokenizer.eos_id]) for ids in encoded]
-        # Prompts go together only if they leave room for as many tokens, so none limits another.
-        limits = [new_token_limit(self.network, options, len(ids)) for ids in starts]
-        outputs: dict[int, np.ndarray] = {}
-        for room in sorted(set(limits)):
-            group = [number for number, own in enumerate(limits) if own == room]
-            examples = PairList([Pair(NO_TOKENS, np.append(starts[i], 0)) for i in group])
-            numbered = self._predictor.generate(self.variables, examples, options)
-            outputs.update(zip(group, numbered, strict=True))
-        # Decoded after its prompt, a continuation keeps the space that it starts with.
-        return [
-            tokenizer.decode(np.append(ids, outputs[number]))[len(tokenizer.decode(ids)) :]
-            for number, ids in enumerate(encoded)
-        ]
 
-
-def _require_list(function: str, what: str, *arguments: object) -> None:
-    if any(isinstance(argument, str) for argument in arguments):
+def _listed(function: str, what: str, items: Iterable[Any], chat: bool = False) -> list[Any]:
+    """A list of texts from any iterable of them. A chat's prompts may be lists of messages too."""
+    if isinstance(items, str):
         raise UserError(f"{function} takes a list of {what}, not one string")
+    listed = list(items)
+    for number, item in enumerate(listed, start=1):
+        if not isinstance(item, str | list if chat else str):
+            kinds = "texts or lists of messages" if chat else "texts"
+            raise UserError(f"{function}'s {what} must be {kinds}; number {number} is {item!r:.60}")
+    return listed
+
+
+def _one_each(texts: Sequence[str], targets: list[str]) -> list[str]:
+    if len(targets) != len(texts):
+        raise UserError(f"there are {len(texts)} texts and {len(targets)} targets")
+    return targets
+
+
+def _new_pieces(texts: Iterable[str]) -> Iterator[str]:
+    """What each text adds to the one before it.
+
+    An unfinished character waits for its other bytes. White space waits too, since a tokenizer may
+    remove it when punctuation follows.
+    """
+    shown, text = 0, ""
+    for text in texts:
+        settled = len(text.rstrip("\N{REPLACEMENT CHARACTER}" + string.whitespace))
+        if settled > shown:
+            yield text[shown:settled]
+            shown = settled
+    if text[shown:]:
+        yield text[shown:]

@@ -1,94 +1,49 @@
 """Runs a network over a collection of examples, and gives one result each, in their order."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh
 
 from synth_flax.data import batching
 from synth_flax.data.encoding import Pair, Shape
-from synth_flax.data.examples import Examples
+from synth_flax.data.examples import Examples, PairList
 from synth_flax.data.tokenizers.base import Tokenizer
-from synth_flax.decoding.beam_search import beam_search
-from synth_flax.decoding.sampling import DecodeConfig, sample
-from synth_flax.layers.block import BlockCache, BlockState
+from synth_flax.decoding.sampling import NO_TOKEN, DecodeConfig, Progress
+from synth_flax.errors import UserError
+from synth_flax.inference import outputs
+from synth_flax.inference.generation import Generation, new_token_limit
+from synth_flax.inference.outputs import Pooling, Scores, TokenScores
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Batch, Network, Variables
-from synth_flax.models.shapes import unscanned
 from synth_flax.parallel import mesh as meshes
 from synth_flax.parallel.hosts import with_progress
 
-DEFAULT_CONTINUATION = 200
-# Each bucket is one more program to compile.
-BUCKETS = 2
+# Each bucket is one more program to compile. Evaluation runs beside training, and has fewer.
+FEW_BUCKETS, MANY_BUCKETS = 2, 8
 # Keeps a pod's batch from overflowing the one device that its model is opened on.
 DEVICE_TOKENS = 2**14
+STEPS_BETWEEN_CHECKS = 16
 
 
-def generate_tokens(
-    network: Network, config: DecodeConfig, eos_id: int, variables: Variables, batch: Batch
-) -> jax.Array:
-    """Continues `inputs` where `weights` is true. `numbers` seeds each row's sampling."""
-    network = unscanned(network)
-    run: Any = functools.partial(network.apply, unstack_layers(variables))
-    prompts, lengths = batch["inputs"], batch["weights"].sum(1).clip(1)
-    capacity = network.config.max_target_length
-    new_tokens = new_token_limit(network, config, prompts.shape[1])
-    # Each step reads the cache and beams reorder it, so it has only the slots that can be filled.
-    slots = prompts.shape[1] + new_tokens - 1
-    memory = run(batch, method="encode")
-    # The projected memory never changes, so it stays out of the cache that beams reorder.
-    projected: list[Any] = []
-
-    def prefill(tokens: jax.Array, valid: jax.Array) -> tuple[jax.Array, list[BlockCache]]:
-        logits, states = run(tokens, valid, memory, method="prefill")
-        projected[:] = [state.memory for state in states]
-        caches = [state.cache for state in states]
-        return logits, [each._replace(attention=each.attention.shortened(slots)) for each in caches]
-
-    def step(tokens: jax.Array, caches: list[BlockCache]) -> tuple[jax.Array, list[BlockCache]]:
-        states = tuple(map(BlockState, caches, projected))
-        logits, states = run(tokens, states, memory, method="step")
-        return logits, [state.cache for state in states]
-
-    arguments = (prefill, step, prompts, lengths)
-    if config.beam_size > 1:
-        return beam_search(
-            *arguments,
-            beam_size=config.beam_size,
-            length_penalty=config.length_penalty,
-            max_new_tokens=new_tokens,
-            eos_id=eos_id,
-        )
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(config.seed), batch["numbers"])
-    return sample(
-        *arguments, keys, config=config, max_new_tokens=new_tokens, capacity=capacity, eos_id=eos_id
-    )
+class NotFinite(UserError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} is not finite; the model may have diverged, or be damaged")
 
 
-def new_token_limit(network: Network, config: DecodeConfig, prompt_length: int) -> int:
-    """Only a language model that samples goes on past its maximum length."""
-    if config.beam_size == 1 and "encoder" not in network.sides:
-        return config.max_new_tokens or DEFAULT_CONTINUATION
-    room = network.config.max_target_length - prompt_length + 1
-    return min(config.max_new_tokens or room, room)
+def require_finite(what: str, numbers: Any) -> None:
+    if not np.isfinite(numbers).all():
+        raise NotFinite(what)
 
 
-class Scores(NamedTuple):
-    """By example: the summed loss in nats, and the likeliest first target, which is a label."""
+class Continuation(NamedTuple):
+    """An example of which only the last `count` targets are scored."""
 
-    losses: Any
-    first_choices: Any
-
-
-def _score(network: Network, variables: Variables, batch: Batch) -> Scores:
-    logits: Any = network.apply(variables, batch)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-    return Scores(losses.sum(1, where=batch["weights"]), logits[:, 0].argmax(-1))
+    pair: Pair
+    count: int
 
 
 class Predictor:
@@ -97,40 +52,181 @@ class Predictor:
     def __init__(self, network: Network, tokenizer: Tokenizer, mesh: Mesh, batch_size: int) -> None:
         self.network, self.tokenizer = network, tokenizer
         self.mesh, self.batch_size = mesh, batch_size
-        jit = functools.partial(jax.jit, out_shardings=meshes.replicated(mesh))
-        self._score = jit(_score, static_argnums=0)
-        self._generate = jit(generate_tokens, static_argnums=(0, 1, 2))
+        everywhere = meshes.replicated(mesh)
+        jit = functools.partial(jax.jit, static_argnums=0, out_shardings=everywhere)
+        self._logits, self._scores = jit(outputs.logits), jit(outputs.example_scores)
+        self._token_scores = jit(outputs.token_scores)
+        self._states = jit(outputs.pooled_states, static_argnums=(0, 1))
+        self._generate = jit(Generation.run)
+        # A stream's cache stays where the compiler put it, and is updated in place.
+        jit = functools.partial(jit, out_shardings=(everywhere, None))
+        self._fill_cache = jit(Generation.fill_cache)
+        self._advance = jit(Generation.advance, donate_argnums=3)
+
+    def logits(self, variables: Variables, batch: Batch) -> jax.Array:
+        return self._call(self._logits, self.network, variables, batch)
 
     def score(self, variables: Variables, examples: Examples) -> Scores:
-        function = functools.partial(self._score, self.network, variables)
-        return self._map(function, examples, "scoring")
+        run = functools.partial(self._call, self._scores, self.network, variables)
+        rows = self._map(run, examples, "scoring")
+        losses, targets, chances = (np.array([row[part] for row in rows]) for part in range(3))
+        return Scores(losses, targets, chances.reshape(len(rows), self.network.num_classes))
+
+    def token_scores(
+        self, variables: Variables, scored: Sequence[Continuation]
+    ) -> list[TokenScores]:
+        """The scores of each one's last `count` targets."""
+        ends = np.array([each.pair.shape.target for each in scored], int)
+        starts = ends - [each.count for each in scored]
+        run = functools.partial(self._call, self._token_scores, self.network, variables)
+        examples = PairList([each.pair for each in scored])
+        rows = self._map(run, examples, "scoring", MANY_BUCKETS, starts)
+        scores = [
+            TokenScores(log_probs[start:end], is_greedy[start:end])
+            for (log_probs, is_greedy), start, end in zip(rows, starts, ends, strict=True)
+        ]
+        for each in scores:
+            require_finite("a log-probability", each.log_probs)
+        return scores
+
+    def states(
+        self, variables: Variables, examples: Examples, pooling: Pooling
+    ) -> list[np.ndarray]:
+        run = functools.partial(self._call, self._states, self.network, pooling, variables)
+        return self._map(run, examples, "embedding", MANY_BUCKETS)
 
     def generate(
-        self, variables: Variables, examples: Examples, config: DecodeConfig
+        self,
+        variables: Variables,
+        examples: Examples,
+        config: DecodeConfig,
+        is_enough: Callable[[np.ndarray], bool] | None = None,
     ) -> list[np.ndarray]:
-        """The new ids after each example's decoder inputs, up to the first EOS."""
-        eos = self.tokenizer.eos_id
-        function = functools.partial(self._generate, self.network, config, eos, variables)
-        tokens = self._map(function, examples, "generating")
-        return [row[np.cumsum(row == eos) == 0] for row in tokens]
+        """The new ids after each example's decoder inputs, up to the first end token.
 
-    def _map(self, function: Callable[[Batch], Any], examples: Examples, label: str) -> Any:
+        Sampling may stop sooner, once `is_enough` holds for the new ids of a whole batch.
+        """
+        lengths = examples.lengths(np.arange(len(examples))).reshape(-1, 2)[:, 1].tolist()
+        rooms = np.array([new_token_limit(self.network, config, length) for length in lengths])
+        written: dict[int, np.ndarray] = {}
+        # Prompts go together only if they leave room for as many tokens, so none limits another.
+        for room in np.unique(rooms).tolist():
+            numbers = np.flatnonzero(rooms == room)
+            generation = Generation(self.network, config, self.tokenizer.end_ids, room)
+            run = functools.partial(self._write, generation, variables, is_enough)
+            rows = self._map(run, PairList(examples.read(numbers)), "generating")
+            written.update(zip(numbers.tolist(), map(self._before_end, rows), strict=True))
+        return [written[number] for number in range(len(examples))]
+
+    def stream(
+        self, variables: Variables, pair: Pair, config: DecodeConfig
+    ) -> Iterator[np.ndarray]:
+        """The new ids so far, after each step. Beam search knows none until it has ended."""
+        examples = PairList([pair])
+        if config.beam_size > 1:
+            yield from self.generate(variables, examples, config)
+            return
+        room = new_token_limit(self.network, config, pair.shape.target)
+        generation = Generation(self.network, config, self.tokenizer.end_ids, room)
+        (plan,), size = self._plan(examples, FEW_BUCKETS)
+        for progress in self._steps(generation, variables, self._batch(examples, plan, size), 1):
+            yield self._before_end(progress.tokens_BxT[0])
+
+    def _write(
+        self,
+        generation: Generation,
+        variables: Variables,
+        is_enough: Callable[[np.ndarray], bool] | None,
+        batch: Batch,
+    ) -> Any:
+        if is_enough is None or generation.config.beam_size > 1:
+            return self._call(self._generate, generation, variables, batch)
+        for _, tokens, ended in self._steps(generation, variables, batch, STEPS_BETWEEN_CHECKS):
+            if all(is_enough(self._before_end(row)) for row in tokens[~ended]):
+                break
+        return tokens
+
+    def _steps(
+        self, generation: Generation, variables: Variables, batch: Batch, steps: int
+    ) -> Iterator[Progress]:
+        # Scanned layers are taken apart here, or each call would copy their weights again.
+        arguments = generation, unstack_layers(variables), batch
+        report, state = self._call(self._fill_cache, *arguments, None)
+        while True:
+            progress, is_unfinished, can_step = jax.device_get(report)
+            yield progress
+            if not is_unfinished:
+                return
+            if can_step:
+                report, state = self._call(self._advance, *arguments, state, steps)
+            else:
+                report, state = self._call(self._fill_cache, *arguments, state[0])
+
+    def _before_end(self, tokens: np.ndarray) -> np.ndarray:
+        if NO_TOKEN in tokens:
+            raise NotFinite("a token's score")
+        return tokens[np.cumsum(tokens == self.tokenizer.eos_id) == 0]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with jax.set_mesh(self.mesh):
+            return function(*arguments)
+
+    def _map(
+        self,
+        function: Callable[[Batch], Any],
+        examples: Examples,
+        label: str,
+        buckets: int = FEW_BUCKETS,
+        first_targets: np.ndarray | None = None,
+    ) -> list[Any]:
+        """Each example's row of what `function` gives, which is an array or a tuple of them."""
+        if not len(examples):
+            return []
+        (plans, size), results = self._plan(examples, buckets), {}
+        for plan in with_progress(plans, label):
+            result = jax.device_get(function(self._batch(examples, plan, size, first_targets)))
+            rows = zip(*result, strict=True) if isinstance(result, tuple) else result
+            # Any rows beyond the plan's are padding.
+            results.update(zip((number for (number,) in plan.rows), rows, strict=False))
+        return [results[number] for number in range(len(examples))]
+
+    def _plan(self, examples: Examples, buckets: int) -> tuple[list[batching.Plan], int]:
+        """Batches of like lengths, and the number of rows that each has."""
         lengths = examples.lengths(np.arange(len(examples)))
         longest = Shape(int(lengths[:, 0].max()), max(int(lengths[:, 1].max()), 1))
         shards = meshes.batch_shards(self.mesh)
         fitting = shards * max(DEVICE_TOKENS // max(longest), 1)
         size = -(-min(self.batch_size, len(examples), fitting) // shards) * shards
-        shapes = batching.bucket_shapes(lengths, BUCKETS, longest)
-        plans = batching.plan_buckets(lengths, size, shapes)
-        rows, results = meshes.local_rows(self.mesh, size), []
-        for plan in with_progress(plans, label):
-            members = batching.own_rows(plan, rows)
-            pairs: list[list[Pair]] = [examples.read(np.array(row, int)) for row in members]
-            batch = batching.collate(pairs, plan.shape)
-            batch["numbers"] = np.array([row[0] if row else 0 for row in members], np.int32)
-            with jax.set_mesh(self.mesh):
-                result = function(meshes.global_batch(self.mesh, batch, size))
-            results.append(jax.device_get(result))
-        # Only the last batch has rows of padding, and they come last.
-        input_order = np.argsort([row[0] for plan in plans for row in plan.rows])
-        return jax.tree.map(lambda *batches: np.concatenate(batches)[input_order], *results)
+        config, sides = self.network.config, self.network.sides
+        shapes = [
+            Shape(_rounded(source, config.max_length), _rounded(target, config.length(sides[-1])))
+            for source, target in batching.bucket_shapes(lengths, buckets, longest)
+        ]
+        return batching.plan_buckets(lengths, size, shapes), size
+
+    def _batch(
+        self,
+        examples: Examples,
+        plan: batching.Plan,
+        size: int,
+        first_targets: np.ndarray | None = None,
+    ) -> Batch:
+        members = batching.own_rows(plan, meshes.local_rows(self.mesh, size))
+        # One read serves the whole batch, as from a bucket each is a round trip.
+        pairs = iter(examples.read(np.array([number for row in members for number in row], int)))
+        batch = batching.collate([[next(pairs) for _ in row] for row in members], plan.shape)
+        batch["numbers"] = np.array([row[0] if row else 0 for row in members], np.int32)
+        if first_targets is not None:
+            batch["weights"] &= (
+                np.arange(plan.shape.target) >= first_targets[batch["numbers"], None]
+            )
+        return meshes.global_batch(self.mesh, batch, size)
+
+
+def _rounded(length: int, limit: int) -> int:
+    """Rounds up to one of four lengths in each doubling, so that later calls reuse a program."""
+    if length <= 1:
+        return length
+    step = max(1 << length.bit_length() >> 3, 8)
+    rounded = -(-length // step) * step
+    return rounded if length > limit else min(rounded, limit)

@@ -1,4 +1,4 @@
-"""Turns texts that a user typed into ids, and cuts a long one only if that was asked for."""
+"""Turns texts that a user typed into examples. A long text is never cut in silence."""
 
 import dataclasses
 import logging
@@ -7,9 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from synth_flax.data.encoding import NO_TOKENS, Encoder, Pair
+from synth_flax.data.tokenizers.base import Tokenizer
+from synth_flax.data.tokenizers.chat import Messages
 from synth_flax.errors import UserError
+from synth_flax.inference.predictor import Continuation
 
 log = logging.getLogger(__name__)
+
+
+def first_id(tokenizer: Tokenizer) -> int:
+    """What a language model reads before the first token of a document."""
+    return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+
+
+def unscored(source: np.ndarray, inputs: np.ndarray) -> Pair:
+    """An example whose decoder reads all of `inputs`. The zero is a last target, never used."""
+    return Pair(source, np.append(inputs, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +30,94 @@ class PromptEncoder:
     encoder: Encoder
     may_cut: bool
 
-    def encode(self, prompts: Sequence[str], limit: int, kind: str = "prompt") -> list[np.ndarray]:
-        """Returns each one whole, for the caller knows which end to keep."""
-        encoded = [self.encoder.tokenizer.encode_prompt(prompt) for prompt in prompts]
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.encoder.tokenizer
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [self.tokenizer.encode_prompt(text) for text in texts]
+
+    def sources(self, texts: Sequence[str], kind: str = "prompt") -> list[np.ndarray]:
+        """What an encoder reads, with the task's prefix, cut as in training."""
+        encoded = self.encode([self.encoder.prefix + text for text in texts])
+        framing = len(self.encoder.source(NO_TOKENS))
+        self._check_lengths(encoded, self.encoder.limits.source - framing, kind)
+        return [self.encoder.source(ids) for ids in encoded]
+
+    def prompts(self, texts: Sequence[str]) -> list[Pair]:
+        """For a language model to continue."""
+        return self._inputs([self.tokenizer.begin(ids) for ids in self.encode(texts)], "prompt")
+
+    def conversations(self, chats: Sequence[str | Messages]) -> list[Pair]:
+        """For a language model to reply to. A text is one message from the user."""
+        lists = [[{"role": "user", "content": c}] if isinstance(c, str) else c for c in chats]
+        encoded = [self.tokenizer.encode_chat(messages, reply=True)[0] for messages in lists]
+        return self._inputs(encoded, "conversation")
+
+    def texts(self, texts: Sequence[str]) -> list[Pair]:
+        """For a language model to read, and not to continue."""
+        encoded = self.encode(texts)
+        if not all(map(len, encoded)):
+            raise UserError("a language model cannot attend over an empty text")
+        return self._inputs([self.tokenizer.begin(ids) for ids in encoded], "text")
+
+    def targets(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """What an encoder-decoder is to have written. A long target keeps its start."""
+        encoded, room = self.encode(texts), self.encoder.limits.target - 1
+        self._check_lengths(encoded, room, "target")
+        return encoded
+
+    def pairs(self, sources: Sequence[np.ndarray], written: Sequence[np.ndarray]) -> list[Pair]:
+        """For an encoder, and a decoder that reads what it has `written`."""
+        start, room = self.tokenizer.start_id, self.encoder.limits.target - 1
+        return [
+            unscored(source, np.insert(ids[:room], 0, start))
+            for source, ids in zip(sources, written, strict=True)
+        ]
+
+    def windows(self, text: str) -> list[Continuation]:
+        """Consecutive windows, as in evaluation, in which each token is a target exactly once."""
+        ids, size = self._document(text), self.encoder.limits.target
+        pieces = (ids[start : start + size + 1] for start in range(0, len(ids) - 1, size))
+        return [Continuation(Pair(NO_TOKENS, piece), len(piece) - 1) for piece in pieces]
+
+    def continuations(self, texts: Sequence[str], targets: Sequence[str]) -> list[Continuation]:
+        """Each target as a language model would meet it, tokenised together with its text."""
+        limit, wholes, counts = self.encoder.limits.target, [], []
+        for number, (text, target) in enumerate(zip(texts, targets, strict=True), start=1):
+            before, whole = self._document(text), self._document(text + target)
+            # A token that spans the end of the text holds part of the target, so it is scored.
+            shared = min(len(before), len(whole))
+            count = len(whole) - int(np.cumprod(before[:shared] == whole[:shared]).sum())
+            _require_whole_target(number, count, limit)
+            wholes.append(whole)
+            counts.append(count)
+        self._check_lengths([whole[1:] for whole in wholes], limit, "scored pair")
+        return [
+            Continuation(Pair(NO_TOKENS, whole[-limit - 1 :]), count)
+            for whole, count in zip(wholes, counts, strict=True)
+        ]
+
+    def transductions(self, texts: Sequence[str], targets: Sequence[str]) -> list[Continuation]:
+        """Each target as an encoder-decoder would write it, with its end token."""
+        start, end, scored = [self.tokenizer.start_id], [self.tokenizer.eos_id], []
+        both = zip(self.sources(texts, "text"), self.encode(targets), strict=True)
+        for number, (source, ids) in enumerate(both, start=1):
+            _require_whole_target(number, len(ids) + 1, self.encoder.limits.target)
+            pair = Pair(source, np.concatenate([start, ids, end]))
+            scored.append(Continuation(pair, len(ids) + 1))
+        return scored
+
+    def _inputs(self, encoded: Sequence[np.ndarray], kind: str) -> list[Pair]:
+        """What a language model reads. A long text keeps its end."""
+        limit, empty = self.encoder.limits.target, np.array([first_id(self.tokenizer)])
+        self._check_lengths(encoded, limit, kind)
+        return [unscored(NO_TOKENS, ids[-limit:] if len(ids) else empty) for ids in encoded]
+
+    def _document(self, text: str) -> np.ndarray:
+        return np.insert(self.tokenizer.encode_prompt(text), 0, first_id(self.tokenizer))
+
+    def _check_lengths(self, encoded: Sequence[np.ndarray], limit: int, kind: str) -> None:
         long = [number for number, ids in enumerate(encoded) if len(ids) > limit]
         if long and not self.may_cut:
             raise UserError(
@@ -27,27 +125,9 @@ class PromptEncoder:
                 f"{limit}; shorten it, or set decode.long_prompt=window"
             )
         if long:
-            log.warning(f"{len(long)} of {len(prompts)} {kind}s were cut to {limit} tokens")
-        return encoded
+            log.warning(f"{len(long)} of {len(encoded)} {kind}s were cut to {limit} tokens")
 
-    def sources(self, prompts: Sequence[str]) -> list[np.ndarray]:
-        """What an encoder reads, with the task's prefix."""
-        prefixed = [self.encoder.prefix + prompt for prompt in prompts]
-        encoded = self.encode(prefixed, self.encoder.limits.source - 1)
-        return [self.encoder.source(ids) for ids in encoded]
 
-    def texts(self, texts: Sequence[str]) -> list[Pair]:
-        """For a language model. The zero is a last target, so that every token is an input."""
-        limit = self.encoder.limits.target
-        encoded = self.encode(texts, limit, "text")
-        if not all(map(len, encoded)):
-            raise UserError("a language model cannot attend over an empty text")
-        return [Pair(NO_TOKENS, np.append(ids[-limit:], 0)) for ids in encoded]
-
-    def pairs(self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> list[Pair]:
-        """Likewise, for an encoder and a decoder that has written `targets`."""
-        start, room = self.encoder.tokenizer.start_id, self.encoder.limits.target - 1
-        return [
-            Pair(source, np.concatenate([[start], ids[:room], [0]]))
-            for source, ids in zip(sources, targets, strict=True)
-        ]
+def _require_whole_target(number: int, count: int, limit: int) -> None:
+    if count > limit:
+        raise UserError(f"target {number} has {count} tokens, and the model takes {limit}")

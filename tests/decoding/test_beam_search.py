@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from synth_flax.decoding.beam_search import beam_search
+from synth_flax.decoding.sampling import NO_TOKEN, DecodeConfig
 from tests.decoding import toy_model
 
 EOS = 1
@@ -12,7 +13,7 @@ PROMPTS = np.array([[2, 0, 2], [0, 2, 2], [2, 2, 0]], np.int32)
 LENGTHS = np.array([3, 1, 2], np.int32)
 
 
-def searcher(beam_size, length_penalty, max_new_tokens, steps=None):
+def searcher(beam_size, length_penalty, max_new_tokens, steps=None, end_ids=(EOS,), **options):
     def search(table, prompts, lengths):
         # The tightest cache allowed: a step too many gives NaN.
         prefill, step = toy_model.prefill_and_step(table, prompts.shape[1] + max_new_tokens - 1)
@@ -21,31 +22,40 @@ def searcher(beam_size, length_penalty, max_new_tokens, steps=None):
             step if steps is None else toy_model.recording(step, steps),
             prompts,
             lengths,
-            beam_size=beam_size,
-            length_penalty=length_penalty,
+            config=DecodeConfig(beam_size=beam_size, length_penalty=length_penalty, **options),
             max_new_tokens=max_new_tokens,
-            eos_id=EOS,
+            end_ids=end_ids,
         )
 
     return jax.jit(search)
 
 
-def brute_force(table, prompt, length_penalty, max_new_tokens):
+def brute_force(
+    table,
+    prompt,
+    length_penalty,
+    max_new_tokens,
+    end_ids=(EOS,),
+    repetition_penalty=1,
+    length_offset=5,
+):
     log_probs = table - np.log(np.exp(table.astype(np.float64)).sum(axis=1, keepdims=True))
 
     def score(tokens):
         total = sum(
             toy_model.logits_after(log_probs, [*prompt, *tokens[:index]])[token]
+            * (repetition_penalty if token in [*prompt, *tokens[:index]] else 1)
             for index, token in enumerate(tokens)
         )
-        return total / ((5 + len(tokens)) / 6) ** length_penalty
+        return total / ((length_offset + len(tokens)) / (length_offset + 1)) ** length_penalty
 
     hypotheses = {
-        tokens[: tokens.index(EOS) + 1] if EOS in tokens else tokens
+        next((tokens[: at + 1] for at, token in enumerate(tokens) if token in end_ids), tokens)
         for tokens in itertools.product(range(table.shape[1]), repeat=max_new_tokens)
     }
     best = max(hypotheses, key=score)
-    return [*best] + [EOS] * (max_new_tokens - len(best))
+    best = [token for token in best if token not in end_ids]
+    return best + [EOS] * (max_new_tokens - len(best))
 
 
 @pytest.mark.parametrize(
@@ -89,3 +99,19 @@ def test_nan_logits_of_unused_beams_are_ignored():
         logits = toy_model.logits_after(table, [*PROMPTS[0], *only_path[:index]])
         logits[:] = np.where(np.arange(3) == token, 0, -np.inf)
     assert searcher(4, 0.6, 5)(table, PROMPTS[:1], LENGTHS[:1]).tolist() == [[*only_path, EOS]]
+
+
+def test_logits_that_are_not_numbers_give_no_token():
+    table = np.full((toy_model.STATES, 3), np.nan, np.float32)
+    assert NO_TOKEN in searcher(2, 0.6, 3)(table, PROMPTS[:1], LENGTHS[:1])[0]
+
+
+def test_two_end_tokens_a_repetition_penalty_and_another_offset_equal_brute_force():
+    options = {"repetition_penalty": 1.7, "length_offset": 0}
+    search = searcher(32, 1.0, 4, end_ids=(EOS, 3), **options)
+    for seed in range(10):
+        table = toy_model.random_table(seed, 4)
+        assert search(table, PROMPTS, LENGTHS).tolist() == [
+            brute_force(table, prompt[:length], 1.0, 4, (EOS, 3), **options)
+            for prompt, length in zip(PROMPTS, LENGTHS, strict=True)
+        ]

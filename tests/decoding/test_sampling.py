@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from synth_flax.decoding.sampling import DecodeConfig, choose_tokens, sample
+from synth_flax.decoding.sampling import NO_TOKEN, DecodeConfig, Sampler, choose_tokens
 from tests.decoding import toy_model
 
 EOS = 1
@@ -11,9 +11,9 @@ PROMPTS = np.array([[2, 3, 4, 5, 0], [3, 5, 5, 5, 5], [4, 0, 2, 5, 5]], np.int32
 LENGTHS = np.array([5, 1, 3], np.int32)
 
 
-def sampler(model, capacity, max_new_tokens, config=GREEDY):
-    options = {"max_new_tokens": max_new_tokens, "capacity": capacity, "eos_id": EOS}
-    return jax.jit(lambda *arrays: sample(*model, *arrays, config=config, **options))
+def sampler(model, capacity, max_new_tokens, config=GREEDY, end_ids=(EOS,)):
+    settings = config, max_new_tokens, capacity, end_ids
+    return jax.jit(lambda *arrays: Sampler(*model, *arrays, *settings).run())
 
 
 def keys(count):
@@ -73,6 +73,35 @@ def test_stops_once_every_row_has_ended_and_prefills_at_the_prompts_width():
     assert tokens == [greedy_by_hand(table, PROMPTS[i, : LENGTHS[i]], 64, 60) for i in range(3)]
     assert 0 < len(steps) == max(row.index(EOS) for row in tokens) < 59
     assert [call.shape for call in prefills] == [PROMPTS.shape]
+
+
+def test_a_row_ends_at_any_end_token():
+    table = endless_table()
+    run = sampler(toy_model.prefill_and_step(table, 20), 20, 10, end_ids=(EOS, 3, 4))
+    for row, prompt, length in zip(run(PROMPTS, LENGTHS, keys(3)), PROMPTS, LENGTHS, strict=True):
+        endless = greedy_by_hand(table, prompt[:length], 20, 10)
+        end = next(at for at, token in enumerate(endless) if token in (3, 4))
+        assert row.tolist() == endless[:end] + [EOS] * (10 - end)
+
+
+def test_the_repetition_penalty_lowers_the_tokens_of_the_prompt_and_of_the_output():
+    table = endless_table()
+    run = sampler(toy_model.prefill_and_step(table, 20), 20, 6, DecodeConfig(repetition_penalty=9))
+    for row, prompt, length in zip(run(PROMPTS, LENGTHS, keys(3)), PROMPTS, LENGTHS, strict=True):
+        tokens = prompt[:length].tolist()
+        for _ in range(6):
+            logits = toy_model.logits_after(table, tokens).copy()
+            logits[tokens] = np.minimum(logits[tokens] / 9, logits[tokens] * 9)
+            tokens.append(logits.argmax())
+        assert row.tolist() == tokens[length:]
+    assert tokens[length:] != greedy_by_hand(table, prompt[:length], 20, 6)
+
+
+def test_logits_that_are_not_numbers_end_their_row_with_no_token():
+    table = endless_table()
+    toy_model.logits_after(table, PROMPTS[0])[3] = np.nan
+    tokens = sampler(toy_model.prefill_and_step(table, 9), 9, 2)(PROMPTS, LENGTHS, keys(3))
+    assert tokens[:2].tolist() == [[NO_TOKEN, EOS], greedy_by_hand(table, PROMPTS[1, :1], 9, 2)]
 
 
 def test_a_sampled_row_does_not_depend_on_its_batch():

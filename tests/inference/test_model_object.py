@@ -1,0 +1,196 @@
+"""`logits`, `score`, `embed`, `probabilities`, `apply` and `save`, for each kind of network."""
+
+import copy
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import synth_flax
+from synth_flax.config.building import read_config
+from synth_flax.errors import UserError
+from synth_flax.inference import outputs
+from synth_flax.models.shapes import variable_shapes
+from tests.runs import SMALL
+
+pytestmark = pytest.mark.usefixtures("devices")
+LONG = "red cat sits, blue dog runs, naïve bird"
+
+
+def picked(logits, targets):
+    return log_softmax(np.asarray(logits), -1)[np.arange(len(targets)), targets]
+
+
+def document(model, text):
+    return np.append(model.tokenizer.eos_id, model.tokenizer.encode(text))
+
+
+def by_logits(model, ids):
+    """The log-probabilities of `ids[1:]`, from one pass that is padded to a multiple of 16."""
+    inputs = np.pad(ids[:-1], (0, -(len(ids) - 1) % 16))
+    return picked(model.logits(inputs[None])[0], ids[1:])
+
+
+def with_weights(model, change):
+    changed = copy.copy(model)
+    changed.variables = jax.tree.map(change, jax.device_get(model.variables))
+    return changed
+
+
+def test_a_text_is_scored_whole_in_the_windows_that_evaluation_uses(language_model):
+    texts = ["red cat", "", LONG]
+    for text, scores in zip(texts, language_model.score(iter(texts)), strict=True):
+        ids = document(language_model, text)
+        windows = [by_logits(language_model, ids[i : i + 17]) for i in range(0, len(ids) - 1, 16)]
+        assert scores.shape == (len(ids) - 1,)
+        np.testing.assert_allclose(scores, np.concatenate([[], *windows]), atol=1e-5)
+
+
+def test_a_target_is_scored_as_the_end_of_its_text(language_model):
+    (whole,) = language_model.score(["red cat sits"])
+    scores = language_model.score(["red", "", "red cat sits"], [" cat sits", "red", ""])
+    for own, expected in zip(scores, [whole[3:], whole[:3], []], strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-5)
+
+
+def test_a_model_with_no_weight_tied_to_position_reads_a_long_text_in_one_pass(
+    random_model, monkeypatch
+):
+    # Several parts are read out, and the last overlaps the one before it.
+    monkeypatch.setattr(outputs, "READOUT_TOKENS", 14)
+    model = random_model("model.attention=dot_product", "model.position_embedding=sinusoidal")
+    expected = by_logits(model, document(model, LONG))
+    scores = model.score(["", LONG[:9]], [LONG, LONG[9:]])
+    np.testing.assert_allclose(scores[0], expected, atol=1e-4)
+    np.testing.assert_allclose(scores[1], expected[9:], atol=1e-4)
+    assert model.embed([LONG], "none")[0].shape == (len(expected), 16)
+
+
+def test_scoring_never_holds_the_logits_of_a_whole_text():
+    length, vocabulary = 2048, 50_000
+    keys = [*SMALL, "model.attention=dot_product", f"model.max_length={length}"]
+    network = read_config("demo", [*keys, "model.num_layers=1"]).network(vocabulary, 0)
+    ids = np.zeros((1, length), np.int32)
+    batch = {"inputs": ids, "targets": ids, "weights": ids == 0}
+    program = jax.jit(outputs.example_scores, static_argnums=0)
+    memory = program.lower(network, variable_shapes(network), batch).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * length * vocabulary / 2
+
+
+def test_an_encoder_decoder_scores_a_target_and_its_end(translator):
+    tokenizer = translator.tokenizer
+    source, target = (np.append(tokenizer.encode(t), tokenizer.eos_id) for t in ("red cat", "red"))
+    padded, read = np.pad(source, (0, 8 - len(source))), np.append(tokenizer.start_id, target[:-1])
+    logits = translator.logits([padded], [read], valid=[np.arange(8) < len(source)])
+    scores = translator.score(["dog", "red cat"], ["blue dog", "red"])
+    np.testing.assert_allclose(scores[1], picked(logits[0], target), atol=1e-5)
+
+
+def test_a_classifiers_answers_agree_and_cut_a_long_text_as_training_did(classifier, caplog):
+    texts = [LONG, "red", LONG[:15]]
+    probabilities = classifier.probabilities(texts)
+    assert "1 of 3 texts were cut to 15 tokens" in caplog.text
+    np.testing.assert_allclose(probabilities[0], probabilities[2], atol=1e-6)
+    ids = np.append(classifier.tokenizer.encode("red"), classifier.tokenizer.eos_id)
+    expected = log_softmax(np.asarray(classifier.logits([ids]))[0])
+    np.testing.assert_allclose(np.log(probabilities[1]), expected, atol=1e-5)
+    assert classifier.generate(texts) == [classifier.labels[i] for i in probabilities.argmax(1)]
+    scores = classifier.score(texts, classifier.labels)
+    np.testing.assert_allclose(np.exp(scores)[:, 0], probabilities.diagonal(), atol=1e-6)
+
+
+def test_embeddings_are_the_states_that_the_logits_are_read_from(language_model, classifier):
+    texts, params = ["red cat sits", "dog"], jax.device_get(language_model.variables["params"])
+    states = language_model.embed(texts, "none")
+    logits = language_model.logits([np.pad(language_model.tokenizer.encode("dog"), (0, 13))])
+    np.testing.assert_allclose(
+        states[1] @ params["embedding"]["outputs"].T, logits[0, :3], atol=1e-5
+    )
+    for pooling, pool in {"mean": lambda x: x.mean(0), "last": lambda x: x[-1]}.items():
+        expected = [pool(rows) for rows in states]
+        np.testing.assert_allclose(language_model.embed(texts, pooling), expected, atol=1e-5)
+
+    head = jax.device_get(classifier.variables["params"]["head"])
+    from_mean = log_softmax(classifier.embed(texts) @ head["kernel"] + head["bias"], -1)
+    np.testing.assert_allclose(np.exp(from_mean), classifier.probabilities(texts), atol=1e-5)
+
+
+def test_an_encoders_embedding_ignores_the_padding_of_its_batch(translator):
+    texts = ["red", "blue cat dog"]
+    expected = [rows.max(0) for rows in translator.embed(texts, "none")]
+    np.testing.assert_allclose(translator.embed(texts, "max"), expected, atol=1e-6)
+
+
+def test_no_texts_give_no_results(language_model, classifier):
+    assert language_model.score([]) == language_model.generate([]) == classifier.generate([]) == []
+    assert language_model.embed([]).shape == (0, 8)
+    assert classifier.probabilities([]).shape == (0, 3)
+
+
+def test_weights_trained_through_apply_are_saved(language_model, tmp_path):
+    model, ids = language_model, document(language_model, "red cat sits now")
+
+    def loss(variables, row):
+        log_probs = jax.nn.log_softmax(model.apply(variables, row[None, :-1])[0])
+        return -jnp.take_along_axis(log_probs, row[1:, None], 1).mean()
+
+    each_row = jax.jit(jax.vmap(jax.value_and_grad(loss), (None, 0)))
+    weights = jax.device_get(model.variables)
+    losses, gradients = jax.device_get(each_row(weights, np.stack([ids, ids[::-1]])))
+    assert losses[0] == pytest.approx(-by_logits(model, ids).mean(), abs=1e-5)
+    trained = jax.tree.map(lambda weight, both: weight - 0.01 * both[0], weights, gradients)
+    model.save(tmp_path / "mine", trained)
+    opened = synth_flax.load(tmp_path / "mine")
+    jax.tree.map(np.testing.assert_array_equal, opened.variables, trained)
+    assert -by_logits(opened, ids).mean() < losses[0]
+
+    with pytest.raises(UserError, match="is not empty"):
+        model.save(tmp_path / "mine")
+    with pytest.raises(UserError, match=r"shaped like model\.variables, where params/"):
+        model.save(tmp_path / "other", trained["params"])
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_score_that_is_not_finite_is_an_error(language_model, classifier, tmp_path):
+    broken, guessing = (with_weights(m, lambda x: x * np.nan) for m in (language_model, classifier))
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "red cat"}))
+    broken.save(tmp_path / "broken")
+    for call in (
+        lambda: broken.score(["red cat sits"]),
+        lambda: broken.generate(["red"], max_new_tokens=2),
+        lambda: guessing.probabilities(["red"]),
+        synth_flax.load(tmp_path / "broken", [f"data.eval={tmp_path}/a.jsonl"]).evaluate,
+    ):
+        with pytest.raises(UserError, match="is not finite"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("kind", "call", "message"),
+    [
+        ("language_model", lambda m: m.score("red"), "list of texts, not one string"),
+        ("language_model", lambda m: m.embed(["a", None]), "number 2 is None"),
+        ("language_model", lambda m: m.embed([LONG]), "text 1 has 40 tokens"),
+        ("language_model", lambda m: m.embed(["a"], "average"), "unknown pooling"),
+        ("language_model", lambda m: m.score([LONG], ["a"]), "decode.long_prompt=window"),
+        ("language_model", lambda m: m.score(["a"], [LONG]), "target 1 has 40 tokens"),
+        ("language_model", lambda m: m.score(["a"], []), "1 texts and 0 targets"),
+        ("language_model", lambda m: m.probabilities(["a"]), "only a classifier"),
+        ("language_model", lambda m: m.logits([1, 2]), r"\[batch, length\] array of integers"),
+        ("language_model", lambda m: m.logits([[1, 2], [3]]), "pad the rows"),
+        ("language_model", lambda m: m.logits([[264]]), "from 0 to 263"),
+        ("language_model", lambda m: m.logits([[1] * 17]), "given 17 tokens, and takes 16"),
+        ("language_model", lambda m: m.logits([[1]], [[1]]), "alone takes target_ids"),
+        ("translator", lambda m: m.logits([[1]]), "needs target_ids"),
+        ("translator", lambda m: m.score(["red"]), r"call score\(texts, targets\)"),
+        ("translator", lambda m: m.score(["red"], [LONG]), "target 1 has"),
+        ("translator", lambda m: m.generate(["red"], chat=True), "only a language model can chat"),
+        ("classifier", lambda m: m.score(["red"], ["on"]), "unknown label 'on'; did you mean"),
+    ],
+)
+def test_bad_input_is_refused_by_name(request, kind, call, message):
+    with pytest.raises(UserError, match=message):
+        call(request.getfixturevalue(kind))
