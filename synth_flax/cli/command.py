@@ -42,6 +42,9 @@ class Command(click.Command):
         except click.UsageError as error:
             raise click.UsageError(printable(error.format_message()), ctx) from error
         except Exception as error:
+            from synth_flax.parallel.agreement import leave_soon
+
+            leave_soon()
             if (message := explain(error)) is None:
                 raise
             raise click.ClickException(printable(message)) from error
