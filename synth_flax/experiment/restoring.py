@@ -22,7 +22,7 @@ from synth_flax.models.shapes import initial_variables
 from synth_flax.parallel.mesh import replicated
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import Checkpoint, latest_checkpoint
-from synth_flax.runs.saved import Damaged, SavedModel, newest_whole, unreadable
+from synth_flax.runs.saved import Damaged, SavedModel, newest_whole
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.training.optimizer import Optimizer
 from synth_flax.training.step import TrainState, abstract_state, abstract_variables, shardings
@@ -37,8 +37,6 @@ def saved_vocabulary(saved: SavedModel) -> Vocabulary:
         return Vocabulary(tokenizer, tuple(saved.record["labels"]))
     except KeyError as error:
         raise Damaged(saved.path, f"its record lacks {error}") from error
-    except Exception as error:  # Each tokenizer's library raises its own kinds.
-        raise unreadable(saved.path, error) from error
 
 
 def saved_network(saved: SavedModel) -> Network:

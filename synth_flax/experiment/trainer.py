@@ -30,14 +30,13 @@ from synth_flax.experiment.restoring import (
     checkpoint_to_start_from,
     restore_state,
     restore_variables,
-    saved_vocabulary,
 )
 from synth_flax.inference.evaluation import evaluate, metric_names
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.flops import training_flops
 from synth_flax.models.networks import Variables
 from synth_flax.models.parameters import count_parameters
-from synth_flax.parallel.agreement import failing_together, gather, require_same, software
+from synth_flax.parallel.agreement import failing_together, require_same, software
 from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import MODES, build_mesh, local_rows
 from synth_flax.pretrained.locate import open_model
@@ -100,24 +99,20 @@ class Trainer:
                 require_same(self._inputs())
 
     def run(self) -> Metrics:
-        config = self.config
-        with claimed(config.workdir, self.newest):
+        workdir, train = self.config.workdir, self.config.train
+        with claimed(workdir, self.newest):
             resumed, state = self._first_state()
-            step, notes = (resumed.step, resumed.record) if resumed else (None, {})
-            folder = RunFolder(config.workdir, self.record | self._teacher_record(resumed, state))
+            step = resumed.step if resumed else None
+            folder = RunFolder(workdir, self.record | self._teacher_record(resumed, state))
             folder.set_aside_after(step, self.going_back)
             if ending := self._why_finished(resumed):
-                log.info(f"{config.workdir} {ending}")
+                log.info(f"{workdir} {ending}")
                 return self._evaluate(state, last=True)
             self._announce(resumed)
+            opened = folder.opened(step, train.keep_checkpoints, train.keep_best, train.trackers)
             try:
-                with (
-                    folder.opened(
-                        step, config.train.keep_checkpoints, bool(config.train.keep_best)
-                    ),
-                    contextlib.closing(self._batches(resumed)) as batches,
-                ):
-                    return self._loop(folder, batches, _plateau(notes)).run(state, step or 0)
+                with opened, contextlib.closing(self._batches(resumed)) as batches:
+                    return self._loop(folder, batches, _plateau(resumed)).run(state, step or 0)
             except Diverged as error:
                 raise UserError(f"{error}. {self._way_back(error.sound_step)}") from error
 
@@ -127,12 +122,9 @@ class Trainer:
         self.newest = checkpoint_to_resume(config)
         self.start = checkpoint_to_start_from(self.newest, config)
         self.going_back = self.start is not self.newest
-        if self.start:
-            self.start, self.vocabulary = newest_whole(self.start, saved_vocabulary)
-        else:
-            self.vocabulary = parts.vocabulary_for(config)
-            if config.init_from:
-                self.origin = Origin.for_run(open_model(config.init_from), config, self.vocabulary)
+        self.vocabulary = parts.vocabulary_for(config)
+        if config.init_from and not self.start:
+            self.origin = Origin.for_run(open_model(config.init_from), config, self.vocabulary)
         if config.distill.teacher:
             self.teacher = Origin.for_teacher(config.distill.teacher, config, self.vocabulary)
 
@@ -172,12 +164,12 @@ class Trainer:
         """What this host has read, in a form that can be compared with the other hosts'."""
         return {
             "the digest of data.train": _digest(self.record["data"]),
-            "the digest of data.eval": [_digest_of_tokens(data) for data in self.evaluation_sets],
+            "the digest of data.eval": [digest_of_tokens(data) for data in self.evaluation_sets],
             "the digest of the tokenizer": _digest(self.record["tokenizer"]),
             "the list of labels": self.record["labels"],
             "the checkpoint to resume in workdir": self.start and self.start.step,
-            "the digest of init_from": self.origin and _digest_of_model(self.origin),
-            "the digest of distill.teacher": self.teacher and _digest_of_model(self.teacher),
+            "the digest of init_from": self.origin and digest_of_model(self.origin),
+            "the digest of distill.teacher": self.teacher and digest_of_model(self.teacher),
         }
 
     def _check_what_is_trained(self) -> None:
@@ -229,7 +221,7 @@ class Trainer:
             if before is not None and not self._why_finished(resumed):
                 log.warning("this run had a distill.teacher, and now goes on without one")
             return {}
-        now = gather(int(checksum(state.teacher)))[0]
+        now = checksum(state.teacher)
         if before not in (None, now):
             raise UserError(
                 f"cannot resume {self.config.workdir}: the weights of its teacher, "
@@ -244,7 +236,7 @@ class Trainer:
             return None
         if resumed.step >= train.steps:
             return f"is already at step {resumed.step}; raise train.steps to go on"
-        if _plateau(resumed.record).has_lasted(train.metric, train.early_stopping):
+        if _plateau(resumed).has_lasted(train.metric, train.early_stopping):
             return f"stopped early at step {resumed.step}; raise train.early_stopping to go on"
         return None
 
@@ -301,8 +293,8 @@ class Trainer:
         )
 
 
-def _plateau(record: dict[str, Any]) -> Plateau:
-    return Plateau(**record.get("plateau", {}))
+def _plateau(resumed: Checkpoint | None) -> Plateau:
+    return Plateau(**resumed.record.get("plateau", {})) if resumed else Plateau()
 
 
 def _check_scoring(config: Config, sets: Sequence[EvaluationSet]) -> None:
@@ -320,11 +312,11 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _digest_of_model(origin: Origin) -> str:
+def digest_of_model(origin: Origin) -> str:
     return _digest([origin.saved.step, origin.saved.record.get("checksums")])
 
 
-def _digest_of_tokens(data: EvaluationSet) -> str:
+def digest_of_tokens(data: EvaluationSet) -> str:
     digest = hashlib.sha256()
     for examples in slices(data.examples, 2**12):
         for pair in examples.read(np.arange(len(examples))):

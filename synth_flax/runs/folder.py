@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import filelock
@@ -24,13 +24,14 @@ from synth_flax.runs.checkpoints import (
     place_aside,
     set_aside_after,
 )
-from synth_flax.runs.logs import LOG, MetricsLog
+from synth_flax.runs.logs import LOG, LOG_FILES, MetricsLog
 from synth_flax.runs.saved import Damaged
+from synth_flax.runs.trackers import BOARD
 from synth_flax.tasks.task import Metrics
 
 SHARING_PATIENCE_SECONDS = 15
 LOCK, MARKER = ".lock", ".hosts"
-RUN_FILES = ("checkpoints", "best", "damaged", "config.yaml", "tensorboard", LOG, LOCK, MARKER)
+RUN_FILES = ("checkpoints", "best", "damaged", "config.yaml", *LOG_FILES, LOCK, MARKER)
 log = logging.getLogger(__name__)
 _IN_EVERY_FULL_CONFIG = {"task", "workdir", "seed", "init_from", "model", "parallel", "decode"}
 
@@ -75,7 +76,7 @@ def _lock(folder: epath.Path, stack: contextlib.ExitStack) -> bool:
 def _appears(path: epath.Path, ticket: int) -> bool:
     """Waits for the lead host's marker, which a network file system may show late."""
     for _ in range(SHARING_PATIENCE_SECONDS):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):
             if path.read_text() == str(ticket):
                 return True
         time.sleep(1)
@@ -111,13 +112,15 @@ class RunFolder:
                 set_aside_after(self.path, last)
 
     @contextlib.contextmanager
-    def opened(self, step: int | None, keep: int, keep_best: bool) -> Iterator[None]:
+    def opened(
+        self, step: int | None, keep: int, keep_best: str | None, trackers: Sequence[str]
+    ) -> Iterator[None]:
         """Opens the log and the checkpoint writers, for a run that resumes after `step`."""
         with contextlib.ExitStack() as stack:
             with failing_together():
                 if is_lead_host():
                     _write_config(self.path / "config.yaml", self._record["config"])
-                    self._log = MetricsLog(self.path, step)
+                    self._log = MetricsLog(self.path, step, trackers, self._record["config"])
                     stack.callback(self._log.close)
                     if keep_best and (best := latest_checkpoint(self.path / "best")):
                         self.best_scores = best.record["metrics"]
@@ -145,7 +148,7 @@ class RunFolder:
         self._best_writer.wait()
 
     def profile(self) -> contextlib.AbstractContextManager[None]:
-        return jax.profiler.trace(os.fspath(self.path / "tensorboard"))
+        return jax.profiler.trace(os.fspath(self.path / BOARD))
 
 
 def _write_config(path: epath.Path, config: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from etils import epath
 import synth_flax
 from synth_flax.errors import UserError
 from synth_flax.runs.checkpoints import CheckpointWriter, latest_checkpoint
+from synth_flax.runs.formats import sealed
 from synth_flax.runs.logs import MetricsLog
 from synth_flax.training.loop import Loop
 from tests.runs import logged, snapshot, train_small, write_text
@@ -49,7 +50,23 @@ def change_a_weight(checkpoint):
     path.write_bytes(content)
 
 
+def change_the_tokenizer(checkpoint):
+    """One changed byte, after which the tokenizer still opens."""
+    file = checkpoint / "run" / "metadata"
+    before = file.read_text()
+    file.write_text(before.replace('"sentinels": 0', '"sentinels": 1'))
+    assert file.read_text() != before
+
+
+def edit_record(run, edit):
+    file = run / "checkpoints" / "4" / "run" / "metadata"
+    record = json.loads(file.read_text())
+    edit(record)
+    file.write_text(json.dumps(sealed(record)))
+
+
 DAMAGES = {
+    "tokenizer": change_the_tokenizer,
     "cut short": cut_short,
     "one bit": change_a_weight,
     "empty record": lambda checkpoint: (checkpoint / "run" / "metadata").write_text(""),
@@ -67,10 +84,13 @@ def test_load_reports_a_damaged_checkpoint_and_uses_the_one_before(run, damage, 
     assert snapshot(run) == before
 
 
-@pytest.mark.parametrize("part", ["optimizer", "run"])
+@pytest.mark.parametrize("part", ["optimizer", "run", "tokenizer"])
 def test_training_keeps_the_damaged_checkpoint_and_repeats_its_steps(run, part, tmp_path):
     losses = logged(run)
-    shutil.rmtree(run / "checkpoints" / "4" / part)
+    if part == "tokenizer":
+        change_the_tokenizer(run / "checkpoints" / "4")
+    else:
+        shutil.rmtree(run / "checkpoints" / "4" / part)
     remains = sorted(snapshot(run / "checkpoints" / "4").values())
     train_small(run, tmp_path / "a.txt", *KEYS)
     assert logged(run) == losses and synth_flax.load(run).step == 4
@@ -79,10 +99,10 @@ def test_training_keeps_the_damaged_checkpoint_and_repeats_its_steps(run, part, 
 
 @pytest.mark.parametrize("error", [OSError(24, "Too many files"), ValueError("UNAVAILABLE: later")])
 def test_a_fault_of_the_machine_is_not_damage(run, monkeypatch, error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(ocp.StandardCheckpointer, "restore", fail)
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", fail)
     with pytest.raises(UserError, match=f"cannot read {run}/checkpoints/4"):
         synth_flax.load(run)
 
@@ -103,8 +123,7 @@ def test_a_new_run_does_not_take_over_the_best_checkpoint_of_a_dead_one(run, tmp
 
 
 def test_a_record_whose_config_cannot_be_read_is_named(run):
-    file = run / "checkpoints" / "4" / "run" / "metadata"
-    file.write_text(file.read_text().replace("num_heads", "num_headr"))
+    edit_record(run, lambda record: record["config"]["model"].update(num_headr=2))
     with pytest.raises(UserError, match=f"cannot read {run}/checkpoints/4 .*num_headr"):
         synth_flax.load(run)
 
@@ -131,8 +150,7 @@ def test_a_config_yaml_is_replaced_only_if_a_run_wrote_it(run, tmp_path, own, mo
 
 def test_going_on_without_the_teacher_is_reported(run, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(Loop, "run", lambda *_: {})
-    file = run / "checkpoints" / "4" / "run" / "metadata"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"teacher": 1}))
+    edit_record(run, lambda record: record.update(teacher=1))
     train_small(run, tmp_path / "a.txt", *KEYS, "train.steps=5")
     assert "goes on without one" in caplog.text
 
@@ -168,9 +186,7 @@ def test_tables_too_large_for_memory_are_refused_before_the_data_is_read(run, tm
     with pytest.raises(UserError, match=r"would need 7,450\.6 GiB"):
         train_small(tmp_path / "new", "a", *KEYS, "model.max_length=1e6", "train.freeze=*/table")
 
-    file = run / "checkpoints" / "4" / "run" / "metadata"
-    record = json.loads(file.read_text())
-    record["config"]["model"] |= {"max_length": 10**6, "max_target_length": 10**6}
-    file.write_text(json.dumps(record))
+    lengths = {"max_length": 10**6, "max_target_length": 10**6}
+    edit_record(run, lambda record: record["config"]["model"].update(lengths))
     with pytest.raises(UserError, match=r"would need 7,450\.6 GiB"):
         synth_flax.load(run)

@@ -1,6 +1,7 @@
 import contextlib
 import re
 import shutil
+import sys
 from unittest import mock
 
 import chex
@@ -15,6 +16,8 @@ from synth_flax.experiment.trainer import Trainer, train
 from synth_flax.parallel.hardware import CHIPS, Chip
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.folder import claimed
+from synth_flax.runs.trackers import OPTIONAL_TRACKERS
+from synth_flax.training.loop import Loop
 from synth_flax.training.step import TrainStep
 from tests.runs import (
     logged,
@@ -234,6 +237,17 @@ def test_early_stopping_counts_across_a_resume_and_stays_stopped(
     assert train(config, [lambda row: row["step"] == 8]) == {"loss": 8}
     assert train(config) == train(config) == {"loss": 10}
     assert "stopped early at step 10; raise train.early_stopping" in caplog.text
+
+
+def test_trackers_get_the_config_and_each_row(baseline, text, tmp_path, monkeypatch):
+    tracker = mock.Mock()
+    monkeypatch.setitem(sys.modules, "trackio", mock.Mock())
+    monkeypatch.setitem(OPTIONAL_TRACKERS, "trackio", tracker)
+    monkeypatch.setattr(Loop, "run", lambda loop, *_: loop.store.log(13, {"train/loss": 2.0}))
+    run = shutil.copytree(baseline, tmp_path / "run")
+    train_small(run, text, *MIXED, "train.steps=13", "train.trackers=trackio")
+    assert tracker.call_args.args[0].config["train"]["trackers"] == ["trackio"]
+    tracker.return_value.write.assert_called_once_with(13, {"train/loss": 2.0})
 
 
 @pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
