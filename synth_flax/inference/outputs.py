@@ -92,14 +92,15 @@ class TokenScores(NamedTuple):
     is_greedy: Any
 
 
-def token_scores(network: Network, variables: Variables, batch: Batch) -> TokenScores:
+def token_scores(network: Network, most: int, variables: Variables, batch: Batch) -> TokenScores:
     """`[B, L]` each, and meaningful only where `weights` is true.
 
-    Only those positions are read out, a few at a time, so `[B, L, V]` logits never exist.
+    Only those positions are read out, at `most` so many of a row at a time, and never so many that
+    the logits of a long text would all exist at once.
     """
     readout: Any = long_enough(network, batch).apply(variables, batch, method="readout")
     rows, length = batch["weights"].shape
-    width = min(max(READOUT_TOKENS * _batch_shards(rows) // rows, 1), length)
+    width = min(max(READOUT_TOKENS * _batch_shards(rows) // rows, 1), most, length)
     scored_first_BxL = jnp.argsort(~batch["weights"], axis=1)
 
     def add_part(number: jax.Array, scores: TokenScores) -> TokenScores:
@@ -148,7 +149,7 @@ def example_scores(network: Network, variables: Variables, batch: Batch) -> Scor
         log_probs = jnp.take_along_axis(of_labels, batch["targets"], axis=1)
     else:
         of_labels = jnp.zeros((len(weights), 0))
-        log_probs = token_scores(network, variables, batch).log_probs
+        log_probs = token_scores(network, READOUT_TOKENS, variables, batch).log_probs
     return Scores(-log_probs.sum(1, where=weights), weights.sum(1), jnp.exp(of_labels))
 
 

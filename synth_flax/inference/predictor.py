@@ -55,7 +55,7 @@ class Predictor:
         everywhere = meshes.replicated(mesh)
         jit = functools.partial(jax.jit, static_argnums=0, out_shardings=everywhere)
         self._logits, self._scores = jit(outputs.logits), jit(outputs.example_scores)
-        self._token_scores = jit(outputs.token_scores)
+        self._token_scores = jit(outputs.token_scores, static_argnums=(0, 1))
         self._states = jit(outputs.pooled_states, static_argnums=(0, 1))
         self._generate = jit(Generation.run)
         # A stream's cache stays where the compiler put it, and is updated in place.
@@ -78,7 +78,10 @@ class Predictor:
         """The scores of each one's last `count` targets."""
         ends = np.array([each.pair.shape.target for each in scored], int)
         starts = ends - [each.count for each in scored]
-        run = functools.partial(self._call, self._token_scores, self.network, variables)
+        # Short continuations, such as a last word, need few positions read out.
+        longest = max((each.count for each in scored), default=1)
+        most = next((size for size in (4, 16) if longest <= 2 * size), outputs.READOUT_TOKENS)
+        run = functools.partial(self._call, self._token_scores, self.network, most, variables)
         examples = PairList([each.pair for each in scored])
         rows = self._map(run, examples, "scoring", MANY_BUCKETS, starts)
         scores = [
