@@ -161,7 +161,9 @@ class _WithoutBars(io.TextIOBase):
 
 
 def _json_line(row: dict[str, Any]) -> str:
-    return json.dumps(row, ensure_ascii=False, default=_plain)
+    # An input's column may hold NaN, which strict readers of JSON refuse. It becomes null.
+    strict = json.loads(json.dumps(row, default=_plain), parse_constant=lambda _: None)
+    return printable(json.dumps(strict, ensure_ascii=False))
 
 
 def _plain(value: Any) -> Any:
@@ -176,4 +178,4 @@ def _write_rows(file: str, rows: Iterable[dict[str, Any]]) -> None:
     if is_lead_host():
         path = files.absolute(file)
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(path, "".join(printable(_json_line(row)) + "\n" for row in rows).encode())
+        files.write_whole(path, "".join(_json_line(row) + "\n" for row in rows).encode())

@@ -18,6 +18,10 @@ from tests.runs import FIXTURES, SMALL
 SAVED = FIXTURES / "format_1"
 # With its input tied to its output, a random model would only repeat its last token.
 VARIED = ("model.tie_embeddings=false", "model.embedding_scale=none")
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 def load_on_one_device(*arguments):
@@ -57,3 +61,10 @@ def random_model(tmp_path_factory):
         return load_on_one_device(folder, opened_with)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def chatty(random_model):
+    tokenizer = ByteTokenizer().with_options(chat_template=TEMPLATE)
+    keys = ["model.attention=dot_product", "model.scan=true"]
+    return random_model(*keys, "decode.temperature=0", "decode.max_new_tokens=40", tokenizer=tokenizer)

@@ -5,15 +5,10 @@ import copy
 import numpy as np
 import pytest
 
-from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.errors import UserError
 from synth_flax.experiment.trained_model import _new_pieces
 
 pytestmark = pytest.mark.usefixtures("devices")
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
 
 
 def greedy(model, ids, count, width=16):
@@ -26,12 +21,6 @@ def greedy(model, ids, count, width=16):
             break
         ids.append(token)
     return ids[start:]
-
-
-@pytest.fixture(scope="module")
-def chatty(random_model):
-    tokenizer = ByteTokenizer().with_options(chat_template=TEMPLATE)
-    return random_model("model.attention=dot_product", "model.scan=true", tokenizer=tokenizer)
 
 
 def test_a_stream_gives_the_same_text_in_pieces_and_goes_past_the_maximum_length(chatty):
