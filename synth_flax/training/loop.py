@@ -13,6 +13,7 @@ import numpy as np
 
 from synth_flax.data.encoding import Shape
 from synth_flax.errors import Stopped
+from synth_flax.inference.predictor import NotFinite
 from synth_flax.parallel.agreement import failing_together, gather
 from synth_flax.parallel.hardware import CHIPS
 from synth_flax.parallel.hosts import is_lead_host
@@ -20,7 +21,14 @@ from synth_flax.progress import progress_bar
 from synth_flax.ranges import Count, Natural, Rate
 from synth_flax.tasks.task import Metrics
 from synth_flax.training.step import StepMetrics, TrainState
-from synth_flax.training.stopping import Health, Plateau, StopRequests, improves, is_a_loss
+from synth_flax.training.stopping import (
+    Diverged,
+    Health,
+    Plateau,
+    StopRequests,
+    improves,
+    is_a_loss,
+)
 
 # The device always has this many steps queued. A longer queue would delay the save on SIGTERM.
 STEPS_AHEAD = 4
@@ -181,7 +189,7 @@ class Loop:
                 row |= self._score(step, state, last, scheduled=False)
         except (Exception, KeyboardInterrupt):  # No training is lost to a scoring or a callback.
             self.store.log(step, row)
-            self._save(step, state)
+            self._save(step, state, optional=True)
             raise
         self.store.log(step, row)
         return last
@@ -189,8 +197,11 @@ class Loop:
     def _score(self, step: int, state: TrainState, last: bool, scheduled: bool) -> Metrics:
         config = self.config
         # Every host uses the lead's scores, so that rounding cannot make them decide differently.
-        with failing_together():
-            scores = gather(self.evaluate(state, last))[0]
+        try:
+            with failing_together():
+                scores = gather(self.evaluate(state, last))[0]
+        except NotFinite as error:
+            raise Diverged(step, "a score is infinite or nan", self._health.sound_step) from error
         if scheduled:  # Other scorings would make the count depend on where the run was stopped.
             self.plateau = self.plateau.after(config.metric, scores)
         if config.keep_best and improves(config.metric, scores, self.store.best_scores):

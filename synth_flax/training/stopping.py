@@ -77,8 +77,8 @@ def is_a_loss(metric: str) -> bool:
 
 def improves(metric: str, scores: Metrics, best: Metrics) -> bool:
     """Lower is better for a loss or a perplexity, and higher for any other metric."""
-    if metric not in best:
-        return True
+    if metric not in scores or metric not in best:  # A word perplexity can be too large to give.
+        return metric in scores
     new, old = float(scores[metric]), float(best[metric])
     return new < old if is_a_loss(metric) else new > old
 
@@ -112,20 +112,20 @@ class Health:
 
     def __init__(self, first: int) -> None:
         # The loss of a step measures the weights that the step before it left.
-        self._sound_step, self._exploded_until, self._largest = first - 1, -1, 0.0
+        self.sound_step, self._exploded_until, self._largest = first - 1, -1, 0.0
 
     def check_step(self, step: int, loss: float, gradient_norm: float) -> None:
         if loss > EXPLODED_LOSS:
             self._exploded_until = step + RECOVERY_STEPS
         elif math.isfinite(loss) and not self.has_exploded(step):
-            self._sound_step = step - 1
+            self.sound_step = step - 1
         if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
             symptom = f"the loss is {loss:.4g} and its gradient {gradient_norm:.4g}"
-            raise Diverged(step, symptom, self._sound_step)
+            raise Diverged(step, symptom, self.sound_step)
 
     def check_weights(self, step: int, largest: float) -> None:
         if not math.isfinite(largest):
-            raise Diverged(step, "the update overflowed the weights", self._sound_step)
+            raise Diverged(step, "the update overflowed the weights", self.sound_step)
         if largest > EXPLODED_GROWTH * max(self._largest, 100):
             self._exploded_until = step + RECOVERY_STEPS
         self._largest = largest

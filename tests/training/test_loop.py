@@ -5,6 +5,7 @@ import io
 import json
 import math
 import signal
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 from synth_flax import progress
 from synth_flax.errors import Stopped
+from synth_flax.inference.predictor import NotFinite
 from synth_flax.parallel.agreement import differences
 from synth_flax.training.loop import Loop, TrainConfig
 from synth_flax.training.step import StepMetrics, TrainState
@@ -136,6 +138,14 @@ def test_ruined_weights_are_saved_at_most_once_and_never_called_sound(
     with pytest.raises(Diverged, match="not finite at step") as error:
         script.run(checkpoint_every=1)
     assert list(script.saved) == list(range(1, saved + 1)) and error.value.sound_step == sound
+
+
+def test_a_score_that_is_not_finite_is_a_divergence():
+    script = Script()
+    script.evaluate = mock.Mock(side_effect=NotFinite("the loss is nan"))
+    with pytest.raises(Diverged, match="not finite at step 5") as error:
+        script.run(eval_every=5)
+    assert error.value.sound_step == 4
 
 
 def test_saving_goes_on_after_the_loss_has_recovered():
