@@ -86,9 +86,11 @@ def saved_steps(run):
 def test_a_run_that_is_killed_and_stopped_again_and_again_ends_bit_identical(start, tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "run"
     # An epoch is 7 steps, so every interruption comes in a later one.
-    keys = ["demo", *SMALL, f"data.train={write_text(tmp_path / 'a.txt')}", "model.dropout=0.2"]
-    keys += ["model.attention_dropout=0.1", "train.steps=300", "train.checkpoint_every=40"]
-    finish(start("train.py", *keys, f"workdir={whole}"))
+    text = write_text(tmp_path / "a.txt")
+    settings = ["model.dropout=0.2", "model.attention_dropout=0.1"]
+    settings += ["train.steps=300", "train.checkpoint_every=40"]
+    train_small(whole, text, *settings)
+    keys = ["demo", *SMALL, *settings, f"data.train={text}"]
 
     def saving():
         return saved_steps(run) and any(run.glob("checkpoints/*.orbax-checkpoint-tmp*"))
