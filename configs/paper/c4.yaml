@@ -4,6 +4,7 @@
 # scaled, where T5 folds that into its initialisation; and the rate rises over the first 10,000
 # steps, where T5 holds it. See also base.yaml.
 # The paper's later version seems to add a mixture's parts without weights: model.mixing=sum.
+# It needs a prepared TFDS copy of C4, or the Hub's files as its data: see docs/data.md.
 extends: base
 task: span_corruption
 model:

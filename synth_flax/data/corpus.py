@@ -2,14 +2,19 @@
 
 A shard is one file: `2n + 1` offsets (where each example's source and decoder ids start, and the
 end), and then the ids. Memory holds only a line about each shard.
+
+In a bucket, the time goes on waiting for each request. So many are made at once, ranges that lie
+near each other share one, and a small corpus, or else its offsets, is fetched once and kept.
 """
 
 import bisect
-import contextlib
+import collections
 import dataclasses
-import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
@@ -17,8 +22,13 @@ from etils import epath
 from synth_flax import files
 from synth_flax.data.encoding import NO_TOKENS, Encoded, Pair
 from synth_flax.data.records import Skipped
+from synth_flax.errors import UserError
 
 OFFSET = np.dtype("<i8")
+MOST_BYTES_KEPT = 2**27
+REQUESTS_AT_ONCE = 96
+# Two ranges share a request if less than this lies between them, up to a longest request.
+GAP_BYTES, REQUEST_BYTES = 2**16, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +50,33 @@ class Shard:
         digest = hashlib.sha256(content).hexdigest()[:16]
         return cls(len(encoded.pairs), len(ids), encoded.truncated, dtype, digest)
 
+    @property
+    def ids_start(self) -> int:
+        return (2 * self.examples + 1) * OFFSET.itemsize
+
+    def position(self, token: int) -> int:
+        """Where in the file an id is."""
+        return self.ids_start + token * np.dtype(self.dtype).itemsize
+
+
+class _Range(NamedTuple):
+    """Bytes of the shard with that number."""
+
+    shard: int
+    start: int
+    stop: int
+
 
 class Corpus:
-    """An index past the end wraps shared: `epoch * len(corpus) + i` is example i."""
+    """An index past the end wraps around: `epoch * len(corpus) + i` is example i."""
 
     def __init__(self, shards: Sequence[tuple[epath.Path, Shard]], bad_rows: Skipped) -> None:
-        self._shards = shards
+        self._shards = [shard for _, shard in shards]
+        self._files = _ShardFiles(shards)
         self.bad_rows, self.skipped = bad_rows, bad_rows.count
         self._first_examples = np.cumsum([0, *(shard.examples for _, shard in shards)])
-        self._first_tokens = np.cumsum([0, *(shard.tokens for _, shard in shards)])
-        self.num_tokens = int(self._first_tokens[-1])
+        self._first_tokens = [0, *itertools.accumulate(shard.tokens for _, shard in shards)]
+        self.num_tokens = self._first_tokens[-1]
         self.truncated = sum(shard.truncated for _, shard in shards)
         self.digest = hashlib.sha256("".join(s.digest for _, s in shards).encode()).hexdigest()
 
@@ -57,68 +84,112 @@ class Corpus:
         return int(self._first_examples[-1])
 
     def lengths(self, draws: np.ndarray) -> np.ndarray:
-        lengths = np.zeros((len(draws), 2), int)
-        for slot, shard, index in self._locate(draws):
-            start, middle, stop = shard.offsets(index)
-            lengths[slot] = middle - start, stop - middle - 1
-        return lengths
+        return np.diff(self._offsets(draws)[1], axis=1) - [0, 1]
 
     def read(self, draws: np.ndarray) -> list[Pair]:
-        pairs = {}
-        for slot, shard, index in self._locate(draws):
-            start, middle, stop = shard.offsets(index)
-            pairs[slot] = Pair(*np.split(shard.ids(start, stop), [middle - start]))
-        return [pairs[slot] for slot in range(len(draws))]
+        numbers, offsets = self._offsets(draws)
+        starts, middles, stops = offsets.T.tolist()
+        examples = self._ids(list(zip(numbers, starts, stops, strict=True)))
+        return [
+            Pair(ids[: middle - start], ids[middle - start :])
+            for ids, start, middle in zip(examples, starts, middles, strict=True)
+        ]
 
     def read_stream(self, stretches: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-        """Stretches `[start, stop)` of all the ids, laid end to end. Each shard is opened once."""
-        firsts = self._first_tokens.tolist()
+        """Stretches `[start, stop)` of all the ids, laid end to end."""
+        pieces = [self._by_shard(*stretch) for stretch in stretches]
+        ids = iter(self._ids(list(itertools.chain(*pieces))))
+        return [np.concatenate([NO_TOKENS, *itertools.islice(ids, len(own))]) for own in pieces]
 
-        @functools.cache
-        def shard(number: int) -> _OpenShard:
-            return stack.enter_context(_OpenShard(*self._shards[number]))
+    def _by_shard(self, start: int, stop: int) -> list[tuple[int, int, int]]:
+        pieces = []
+        while start < stop:
+            number = bisect.bisect_right(self._first_tokens, start) - 1
+            first, end = self._first_tokens[number], min(stop, self._first_tokens[number + 1])
+            pieces.append((number, start - first, end - first))
+            start = end
+        return pieces
 
-        def read(start: int, stop: int) -> np.ndarray:
-            pieces = [NO_TOKENS]
-            while start < stop:
-                number = bisect.bisect_right(firsts, start) - 1
-                first, end = firsts[number], min(stop, firsts[number + 1])
-                pieces.append(shard(number).ids(start - first, end - first))
-                start = end
-            return np.concatenate(pieces)
-
-        with contextlib.ExitStack() as stack:
-            return [read(*stretch) for stretch in stretches]
-
-    def _locate(self, draws: np.ndarray) -> Iterator[tuple[int, "_OpenShard", int]]:
-        """Visits the draws shard by shard, so that each is opened once."""
+    def _offsets(self, draws: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """Each draw's shard, and where in it the source starts, the decoder starts, and ends."""
         indices = draws % len(self)
         numbers = np.searchsorted(self._first_examples, indices, side="right") - 1
-        for number in np.unique(numbers):
-            with _OpenShard(*self._shards[number]) as shard:
-                for slot in np.flatnonzero(numbers == number):
-                    yield int(slot), shard, int(indices[slot] - self._first_examples[number])
+        starts = 2 * OFFSET.itemsize * (indices - self._first_examples[numbers])
+        ranges = np.stack([numbers, starts, starts + 3 * OFFSET.itemsize], axis=1).tolist()
+        content = b"".join(self._files.read(list(map(_Range._make, ranges))))
+        return numbers.tolist(), np.frombuffer(content, OFFSET).reshape(-1, 3)
+
+    def _ids(self, pieces: Sequence[tuple[int, int, int]]) -> list[np.ndarray]:
+        """A piece is a shard's number, and a start and a stop among that shard's ids."""
+        ranges = [_Range(n, *map(self._shards[n].position, bounds)) for n, *bounds in pieces]
+        return [
+            np.frombuffer(content, self._shards[each.shard].dtype).astype(np.int32)
+            for each, content in zip(ranges, self._files.read(ranges), strict=True)
+        ]
 
 
-class _OpenShard:
-    def __init__(self, path: epath.Path, shard: Shard) -> None:
-        self._file = path.open("rb")
-        self._dtype = np.dtype(shard.dtype)
-        self._ids_start = (2 * shard.examples + 1) * OFFSET.itemsize
+class _ShardFiles:
+    """Reads many ranges of the shards in one go, from a disk or from a bucket."""
 
-    def __enter__(self) -> "_OpenShard":
-        return self
+    def __init__(self, shards: Sequence[tuple[epath.Path, Shard]]) -> None:
+        self._paths = [path for path, _ in shards]
+        self._is_remote = bool(shards) and files.is_remote(self._paths[0])
+        whole = [shard.position(shard.tokens) for _, shard in shards]
+        offsets = [shard.ids_start for _, shard in shards]
+        # How much of each file's start is kept, once any of that has been needed.
+        choices = (whole, offsets, [0] * len(shards))
+        self._head_sizes = next(sizes for sizes in choices if sum(sizes) <= MOST_BYTES_KEPT)
+        self._heads: dict[int, bytes] = {}
 
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
+    def read(self, ranges: Sequence[_Range]) -> list[bytes]:
+        found = self._from_bucket(ranges) if self._is_remote else self._from_disk(ranges)
+        for each, content in found.items():
+            if len(content) != each.stop - each.start:
+                path = self._paths[each.shard]
+                raise UserError(f"{path} is cut short; delete {path.parent} to tokenise it again")
+        return [found[each] for each in ranges]
 
-    def offsets(self, index: int) -> np.ndarray:
-        return self._read(2 * index * OFFSET.itemsize, 3, OFFSET)
+    def _from_disk(self, ranges: Sequence[_Range]) -> dict[_Range, bytes]:
+        by_shard, found = collections.defaultdict(list), {}
+        for each in ranges:
+            by_shard[each.shard].append(each)
+        for number, own in by_shard.items():
+            with open(self._paths[number], "rb", buffering=0) as file:
+                for each in own:
+                    file.seek(each.start)
+                    found[each] = file.read(each.stop - each.start)
+        return found
 
-    def ids(self, start: int, stop: int) -> np.ndarray:
-        position = self._ids_start + start * self._dtype.itemsize
-        return self._read(position, stop - start, self._dtype).astype(np.int32)
+    def _from_bucket(self, ranges: Sequence[_Range]) -> dict[_Range, bytes]:
+        in_heads = {each for each in ranges if each.stop <= self._head_sizes[each.shard]}
+        absent = list({each.shard for each in in_heads}.difference(self._heads))
+        found: dict[_Range, bytes] = {}
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            self._heads.update(zip(absent, pool.map(self._fetch_head, absent), strict=True))
+            for some in pool.map(self._fetch, _neighbours(set(ranges) - in_heads)):
+                found |= some
+        return found | {each: self._heads[each.shard][each.start : each.stop] for each in in_heads}
 
-    def _read(self, position: int, count: int, dtype: np.dtype) -> np.ndarray:
-        self._file.seek(int(position))
-        return np.frombuffer(self._file.read(int(count) * dtype.itemsize), dtype, count)
+    def _fetch_head(self, number: int) -> bytes:
+        return files.read_range(self._paths[number], 0, self._head_sizes[number])
+
+    def _fetch(self, group: list[_Range]) -> dict[_Range, bytes]:
+        number, first, _ = group[0]
+        content = files.read_range(self._paths[number], first, max(each.stop for each in group))
+        return {each: content[each.start - first : each.stop - first] for each in group}
+
+
+def _neighbours(ranges: set[_Range]) -> list[list[_Range]]:
+    """The ranges, in groups that are each worth one request."""
+    groups: list[list[_Range]] = []
+    for each in sorted(ranges):
+        if (
+            groups
+            and each.shard == groups[-1][0].shard
+            and each.start - groups[-1][-1].stop < GAP_BYTES
+            and each.stop - groups[-1][0].start <= REQUEST_BYTES
+        ):
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+    return groups

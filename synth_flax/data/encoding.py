@@ -12,8 +12,8 @@ from synth_flax.data.tokenizers.base import Tokenizer
 
 Text = tuple[str, str | None]  # A source, and its target if it has one.
 NO_TOKENS = np.zeros(0, np.int32)
-# Of a longer text, only the end that is used gets tokenised.
-LONG_TEXT_CHARACTERS = 2**16
+# Of a huge text, at least this much of each end is tokenised.
+END_CHARACTERS = 2**14
 # A cut changes the tokens near it, so this many lie between it and the last one that is used.
 _SPARE_TOKENS = 1024
 # The tokens of a run of one character depend on the run's length modulo a token's. So what is
@@ -127,28 +127,28 @@ class Encoder:
         tokenizer, limits, pairs, truncated = self.tokenizer, self.limits, [], 0
         classes = {label: number for number, label in enumerate(self.labels)}
         for source, target in texts:
-            ids = tokenizer.begin(self._enough(self.prefix + source, limits.source, self.keep_end))
+            ids = tokenizer.begin(self._encode_ends(self.prefix + source, limits.source))
             if self.form == "label":
                 decoder = np.array([0] if target is None else [0, classes[target]])
             elif target is None:
                 decoder = np.array([tokenizer.start_id])
             else:
-                written = self._enough(target, limits.target)
+                written = self._encode_ends(target, limits.target)
                 decoder = np.concatenate([[tokenizer.start_id], written, [tokenizer.eos_id]])
             truncated += len(ids) >= limits.source or len(decoder) > limits.target + 1
             pairs.append(Pair(self.source(ids), decoder[: limits.target + 1]))
         return Encoded(pairs, truncated)
 
-    def _enough(self, text: str, count: int, with_end: bool = False) -> np.ndarray:
-        """Ids whose first `count`, and `with_end` whose last, are those of the whole text.
+    def _encode_ends(self, text: str, count: int) -> np.ndarray:
+        """Ids whose first and last `count` are those of the whole text.
 
-        A tokenizer takes tens of bytes for each character, so it is spared the rest.
+        A tokenizer takes tens of bytes for each character, so it is spared a huge text's middle.
         """
-        size = LONG_TEXT_CHARACTERS
-        while (dropped := (len(text) - size) // _CUT_MULTIPLE * _CUT_MULTIPLE) > 0:
-            ends = self.tokenizer.encode([text[:-dropped], *([text[dropped:]] if with_end else [])])
+        size = END_CHARACTERS
+        while (dropped := (len(text) - 2 * size) // _CUT_MULTIPLE * _CUT_MULTIPLE) > 0:
+            ends = self.tokenizer.encode([text[:size], text[-size:]])
             if min(map(len, ends)) >= count + _SPARE_TOKENS:
-                return np.concatenate([ends[0][:count], *(ids[-count:] for ids in ends[1:])])
+                return self.tokenizer.encode(text[:size] + text[size + dropped :])
             size *= 4
         return self.tokenizer.encode(text)
 

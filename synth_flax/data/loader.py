@@ -16,7 +16,7 @@ import numpy as np
 from synth_flax.data import batching
 from synth_flax.data.batching import Plan, Rows
 from synth_flax.data.encoding import Pair, Shape
-from synth_flax.data.examples import Examples
+from synth_flax.data.examples import READ_AT_ONCE, Examples
 
 WINDOW_BATCHES = 64
 
@@ -51,15 +51,18 @@ class Schedule:
             return [self.limits]
         return batching.bucket_shapes(self._first_lengths, self.buckets, self.limits)
 
-    def read(self, picks: np.ndarray, plan: Plan, rows: np.ndarray) -> Rows:
-        members = batching.own_rows(plan, rows)
-        wanted = np.array([member for row in members for member in row], int)
+    def read(self, picks: np.ndarray, plans: Sequence[Plan], rows: np.ndarray) -> list[Rows]:
+        """Those rows of each batch. They are read together, which a bucket needs for its speed."""
+        batches = [batching.own_rows(plan, rows) for plan in plans]
+        wanted = np.array([member for batch in batches for row in batch for member in row], int)
         pairs: dict[int, Pair] = {}
         for task, examples in enumerate(self.tasks):
             own = wanted[picks[wanted, 0] == task]
             pairs.update(zip(own.tolist(), examples.read(picks[own, 1]), strict=True))
-        filled = [[pairs[member] for member in row] for row in members]
-        return batching.collate(filled, plan.shape, self.packing)
+        return [
+            batching.collate([[pairs[i] for i in row] for row in batch], plan.shape, self.packing)
+            for batch, plan in zip(batches, plans, strict=True)
+        ]
 
     @functools.cached_property
     def _window_size(self) -> int:
@@ -113,19 +116,22 @@ class _BatchIterator(grain.DatasetIterator):
         self._schedule, self._rows = schedule, rows
         self._arrange = functools.lru_cache(maxsize=1)(schedule.window)
         self._window = self._batch = 0
+        self._ahead: list[Rows] = []
 
     def __next__(self) -> Rows:
         picks, plans = self._arrange(self._window)
-        plan = plans[self._batch]
+        if not self._ahead:
+            next_plans = plans[self._batch :][: max(READ_AT_ONCE // len(self._rows), 1)]
+            self._ahead = self._schedule.read(picks, next_plans, self._rows)
         finished, self._batch = divmod(self._batch + 1, len(plans))
         self._window += finished
-        return self._schedule.read(picks, plan, self._rows)
+        return self._ahead.pop(0)
 
     def get_state(self) -> dict[str, Any]:
         return {"window": self._window, "batch": self._batch}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._window, self._batch = state["window"], state["batch"]
+        self._window, self._batch, self._ahead = state["window"], state["batch"], []
 
 
 def load_batches(

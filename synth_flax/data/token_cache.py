@@ -37,9 +37,12 @@ def key(*values: object) -> str:
 
 def cached_json(path: epath.Path, compute: Callable[[], Any]) -> Any:
     """The JSON value in a file, which is computed and saved first if need be."""
-    if not path.exists():
-        save(path, compute())
-    return json.loads(path.read_text())
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    save(path, value := compute())
+    return value
 
 
 def save(path: epath.Path, value: object) -> None:

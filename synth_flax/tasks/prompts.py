@@ -8,12 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from synth_flax import files
 from synth_flax.data.encoding import Tokenised
 from synth_flax.data.records import Skipped
-from synth_flax.data.sources.lines import extension, numbered_lines, open_bytes
+from synth_flax.data.sources.hub import HUB_PREFIX, HubFile, list_hub_files
+from synth_flax.data.sources.lines import File, extension, numbered_lines, open_bytes
 from synth_flax.data.sources.paths import is_pipe
 from synth_flax.data.sources.resolve import has_columns, open_source
 from synth_flax.data.sources.tables import DELIMITERS, is_bare_list
@@ -39,10 +38,10 @@ def read_prompts(file: str, task: Task) -> list[Prompt]:
 
     Answers go by position, so no bad row is skipped, and no blank line before the last prompt.
     """
-    with _rereadable(files.absolute(file)) as path:
+    with _one_file(file) as path:
         is_list = extension(path) in DELIMITERS and is_bare_list(path, task.layout, task.data)
         if has_columns(path) and not is_list:
-            return list(_rows(path, task))
+            return list(_rows(file if isinstance(path, HubFile) else str(path), task))
         lines = [line.removesuffix("\n") for _, line in numbered_lines(path, task.data.encoding)]
         while lines and not lines[-1].strip():
             lines.pop()
@@ -51,11 +50,11 @@ def read_prompts(file: str, task: Task) -> list[Prompt]:
         return [Prompt(line, {}) for line in lines]
 
 
-def _rows(path: epath.Path, task: Task) -> Iterator[Prompt]:
+def _rows(source: str, task: Task) -> Iterator[Prompt]:
     data = dataclasses.replace(task.data, skip_bad_rows=False)
     # The task is not shown the targets, which may be blank since they are what the user wants.
     targets = {"label", data.label_column, data.target_column}.difference(task.layout.required)
-    (part,) = open_source(str(path), task.layout, data)
+    (part,) = open_source(source, task.layout, data)
     for record in Skipped().good(part.read()):
         fields = dict(record.fields)
         hidden = {name: fields.pop(name) for name in record.fields if name in targets}
@@ -75,8 +74,15 @@ def _awaiting_reply(prompt: Prompt) -> Prompt:
 
 
 @contextlib.contextmanager
-def _rereadable(path: epath.Path) -> Iterator[epath.Path]:
-    """The path itself or, for a pipe, a copy of all that comes through it."""
+def _one_file(name: str) -> Iterator[File]:
+    """The file of that name or, for a pipe, a copy of all that comes through it."""
+    if name.startswith(HUB_PREFIX):
+        first, *more = list_hub_files(name)
+        if more:
+            raise UserError(f"{name} names {len(more) + 1} files; prompts come from one")
+        yield first
+        return
+    path = files.absolute(name)
     if not is_pipe(path):
         yield path
         return

@@ -67,7 +67,7 @@ def test_hosts_read_only_their_own_rows_of_the_same_batches(mode):
     examples = Numbered(512)
     one = schedule(mode, examples)
     picks, plans = one.window(0)
-    assert len(numbers_in([one.read(picks, plans[0], ROWS[:2])])) == len(examples.reads)
+    assert len(numbers_in(one.read(picks, plans[:3], ROWS[:2]))) == len(examples.reads)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -117,15 +117,14 @@ def learned():
     return build_tokenizer(TokenizerConfig("sentencepiece", 330), lambda: texts, 0)
 
 
-@pytest.mark.parametrize("keep_end", [False, True])
 @pytest.mark.parametrize("unit", [" ".join(sentences(30)), "x"], ids=["words", "run"])
 def test_a_huge_row_has_the_same_tokens_without_all_being_made(
-    unit, keep_end, learned, monkeypatch
+    unit, learned, monkeypatch
 ):
-    text = unit * (800_003 // len(unit))
-    encoder, seen = Encoder("text", learned, Shape(32, 20), "p: ", keep_end), []
+    text = unit * (860_003 // len(unit))
+    encoder, seen = Encoder("text", learned, Shape(32, 20), "p: ", keep_end=True), []
     with monkeypatch.context() as patch:
-        patch.setattr(encoding, "LONG_TEXT_CHARACTERS", len(text) * 2)
+        patch.setattr(encoding, "END_CHARACTERS", len(text) * 2)
         expected = encoder([(text, text)])
     read = learned._reader(learned.options.special_tokens)
     monkeypatch.setattr(learned, "_reader", lambda _: lambda t: seen.append(len(t)) or read(t))

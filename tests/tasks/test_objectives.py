@@ -76,9 +76,9 @@ def test_masking_is_fixed_by_seed_and_draw_and_scoring_covers_the_text(sources):
 def test_only_the_replies_of_a_chat_are_scored(packing, sources):
     rows, limits = [chat("hi", "HO", "and", "É")] * 8, Shape(0, 128)
     examples = sources("chat", rows).training_set(Vocabulary(CHATTY), limits, 0).examples
-    schedule = Schedule([examples], [1], limits, 4, 0, 1, packing)
+    schedule = Schedule([examples], [1], limits, 1, 0, 1, packing)
     picks, plans = schedule.window(0)
-    batch = schedule.read(picks, plans[0], np.arange(1))
+    (batch,) = schedule.read(picks, plans[:1], np.arange(1))
     reply = [*BYTES.encode("HO"), BYTES.eos_id, *BYTES.encode("É"), BYTES.eos_id]
     copies = len(plans[0].rows[0])
     assert copies == (2 if packing else 1) and "source" not in batch

@@ -5,11 +5,14 @@ import sys
 import numpy as np
 import pytest
 
+from synth_flax.data.encoding import Shape
 from synth_flax.data.sources.tfds import parse_source
+from synth_flax.data.tokenizers.base import ByteTokenizer
+from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.registry import task_names
 from synth_flax.tasks.task import Example
 from tests.tasks.benchmark_files import write_original
-from tests.tasks.reading import make_task, read_examples
+from tests.tasks.reading import make_sources, make_task, read_examples
 
 
 @pytest.fixture
@@ -77,6 +80,17 @@ def test_real_nested_files_flatten_as_in_tfds(name, stock_builder, shared_data):
     prepare(builder, {"train": generate(builder, path, "train")})
     examples = read_examples(task, f"tfds:{task.location.dataset}:train")
     assert as_multiset(examples) == as_multiset(read_examples(task, path))
+
+
+def test_a_blank_sentence_in_a_stock_set_is_skipped_and_counted(stock_builder, caplog):
+    rows = [{"en": "yes", "de": "ja"}, {"en": "no", "de": "\xa0 "}, {"en": "", "de": "nein"}]
+    prepare(stock_builder("wmt14_translate/de-en"), {"train": list(enumerate(rows))})
+    name = "tfds:wmt14_translate/de-en:train"
+    pairs = make_sources("translation", train=name, eval=name, source_column="en", target_column="de")
+    arguments = Vocabulary(ByteTokenizer()), Shape(8, 8)
+    assert len(pairs.training_set(*arguments, 0).examples) == 1
+    assert pairs.evaluation_set(*arguments).texts == [Example("yes", "ja")]
+    assert ["skipped 2 bad rows" in line for line in caplog.messages].count(True) == 2
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from synth_flax import files
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Record, Row, match_columns
 from synth_flax.data.sources.lines import (
+    File,
     MAX_RECORD_CHARACTERS,
     STRETCH_CHARACTERS,
     open_text,
@@ -37,7 +38,7 @@ _TOO_DEEP = "the JSON nests too deeply, or has too long a number"
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 
 
-def read_json(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Row]:
+def read_json(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     make = _RowMaker(layout, data.encoding)
     with open_text(path, data.encoding) as file:
         scanner = _Scanner(file)
@@ -49,7 +50,7 @@ def read_json(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Ro
             yield make(origin(path, number), line)
 
 
-def read_stored_rows(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Row]:
+def read_stored_rows(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     """Reads what `store_rows` wrote. Messages name the argument that the rows came in."""
     name, make = path.name.rpartition("-")[0], _RowMaker(layout, "utf-8")
     with open_text(path, "utf-8") as file:

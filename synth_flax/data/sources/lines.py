@@ -12,29 +12,31 @@ from typing import Any, BinaryIO, TextIO, cast
 
 from etils import epath
 
+from synth_flax.data.sources.hub import HubFile
 from synth_flax.errors import UserError
 
+File = epath.Path | HubFile
 MAX_RECORD_CHARACTERS = 2**24
 STRETCH_CHARACTERS = 2**16
 _BOM = "\ufeff"
 _COMPRESSED = re.compile(r"\.(gz|zstd?)$", re.IGNORECASE)
 
 
-def origin(path: epath.PathLike, line: int) -> str:
+def origin(path: File, line: int) -> str:
     return f"{spelled(path)}, line {line}"
 
 
 @functools.lru_cache  # epath takes longer over this than it takes to parse a row.
-def spelled(path: epath.PathLike) -> str:
+def spelled(path: File) -> str:
     return str(path)
 
 
-def extension(path: epath.Path) -> str:
+def extension(path: File) -> str:
     """In lower case, and from under any `.gz` or `.zst`."""
     return os.path.splitext(_COMPRESSED.sub("", path.name.lower()))[1]
 
 
-def numbered_lines(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(path: File, encoding: str) -> Iterator[tuple[int, str]]:
     """Yields lines with their ends, and CRLF as LF."""
     for number, line in unchecked_lines(path, encoding):
         require_decoded(line, origin(path, number), encoding)
@@ -42,7 +44,7 @@ def numbered_lines(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]
 
 
 def unchecked_lines(
-    path: epath.Path, encoding: str, lone_cr_ends_line: bool = False
+    path: File, encoding: str, lone_cr_ends_line: bool = False
 ) -> Iterator[tuple[int, str]]:
     """As `numbered_lines`, for readers that call `require_decoded` on each row themselves."""
     with open_text(path, encoding, newline="" if lone_cr_ends_line else "\n") as file:
@@ -54,7 +56,7 @@ def unchecked_lines(
             yield number, (line.removeprefix(_BOM) if number == 1 else line).replace("\r\n", "\n")
 
 
-def numbered_stretches(path: epath.Path, encoding: str) -> Iterator[tuple[int, str]]:
+def numbered_stretches(path: File, encoding: str) -> Iterator[tuple[int, str]]:
     """Yields the whole text, CRLF as LF, in stretches that end at a line end if one is near."""
     with open_text(path, encoding) as file:
         number, held = 1, file.read(1).removeprefix(_BOM)
@@ -79,7 +81,7 @@ def require_decoded(text: str, where: str, encoding: str) -> None:
         raise _wrong_encoding(where, encoding) from None
 
 
-def require_decoded_lines(text: str, path: epath.Path, first_line: int, encoding: str) -> None:
+def require_decoded_lines(text: str, path: File, first_line: int, encoding: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -94,16 +96,16 @@ def too_long(where: str, what: str, advice: str = "") -> UserError:
 
 
 @contextlib.contextmanager
-def open_bytes(path: epath.Path) -> Iterator[BinaryIO]:
+def open_bytes(path: File) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as stored:
             yield cast(BinaryIO, stored)
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror or error}") from None
+        raise UserError(f"{path}: {error.strerror or str(error).splitlines()[0]}") from None
 
 
 @contextlib.contextmanager
-def open_text(path: epath.Path, encoding: str, newline: str = "\n") -> Iterator[TextIO]:
+def open_text(path: File, encoding: str, newline: str = "\n") -> Iterator[TextIO]:
     with open_bytes(path) as stored:
         try:
             binary = _decompressed(stored, os.path.splitext(path.name)[1].lower())
@@ -126,7 +128,7 @@ def _decompressed(stored: BinaryIO, suffix: str) -> Any:
     return stored
 
 
-def _require_lines(first_line: str, path: epath.Path, encoding: str) -> None:
+def _require_lines(first_line: str, path: File, encoding: str) -> None:
     """Refuses faults of the whole file, which must not pass for one bad row or one long one."""
     if "\0" in first_line:  # As in UTF-16, whose later lines would pass for UTF-8.
         require_decoded(first_line, origin(path, 1), encoding)

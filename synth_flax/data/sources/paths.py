@@ -3,17 +3,25 @@
 import glob
 import os
 import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from etils import epath
 
+from synth_flax.data.sources.hub import HUB_PREFIX, HubFile, list_hub_files
+from synth_flax.data.sources.lines import File
 from synth_flax.errors import UserError
 from synth_flax.files import absolute, is_remote
 
 _WILDCARD = re.compile(r"[*?[]")
+_QUESTIONS_AT_ONCE = 32
 
 
 def split_pair(source: str) -> list[str]:
     """The two sides of `A,B`, or the source alone. Names may have commas of their own."""
+    if source.startswith(HUB_PREFIX) or f",{HUB_PREFIX}" in source:
+        return [side.strip() for side in source.split(",", 1)]
     if "," not in source or _matches(source):
         return [source]
     pairs = [
@@ -25,6 +33,8 @@ def split_pair(source: str) -> list[str]:
 
 
 def absolute_pattern(pattern: str) -> str:
+    if pattern.startswith(HUB_PREFIX):
+        return pattern
     path = absolute(pattern)
     if is_remote(pattern) or not _WILDCARD.search(pattern) or path.exists():
         return os.fspath(path)
@@ -32,12 +42,15 @@ def absolute_pattern(pattern: str) -> str:
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern)))
 
 
-def list_files(pattern: str) -> list[epath.Path]:
+def list_files(pattern: str) -> Sequence[File]:
+    if pattern.startswith(HUB_PREFIX):
+        return list_hub_files(pattern)
     paths = _matches(pattern)
     if not paths:
         problem = "no file matches" if _WILDCARD.search(pattern) else "no such file"
         raise UserError(f"{absolute(pattern)}: {problem}")
-    files = [path for path in paths if not path.is_dir()]
+    are_folders = for_each(lambda path: path.is_dir(), paths)
+    files = [path for path, is_folder in zip(paths, are_folders, strict=True) if not is_folder]
     if not files:
         raise UserError(f"{paths[0]} is a directory; name a file, or a glob such as {paths[0]}/*")
     if pipe := next(filter(is_pipe, files), None):
@@ -48,11 +61,19 @@ def list_files(pattern: str) -> list[epath.Path]:
     return files
 
 
+def for_each(ask: Callable[[Any], Any], paths: Sequence[Any]) -> list[Any]:
+    """In threads, since each question to a bucket is a wait, and a source may have many files."""
+    with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+        return list(pool.map(ask, paths))
+
+
 def is_pipe(path: epath.Path) -> bool:
     return not is_remote(path) and path.exists() and not (path.is_dir() or os.path.isfile(path))
 
 
-def file_identity(path: epath.Path) -> str:
+def file_identity(path: File) -> str:
+    if isinstance(path, HubFile):
+        return f"{path} {path.size} {path.version}"
     if is_remote(path):
         remote = path.stat()
         return f"{path} {remote.length} {remote.mtime}"
@@ -70,10 +91,10 @@ def _matches(pattern: str) -> list[epath.Path]:
         wildcard = _WILDCARD.search(pattern)
         if not wildcard:
             return []
-        if "**" in pattern:
-            raise UserError(f"{pattern}: ** is not supported; write a * for each level of folders")
+        if not is_remote(pattern):
+            return [absolute(name) for name in sorted(set(glob.glob(pattern, recursive=True)))]
         cut = pattern.rfind("/", 0, wildcard.start()) + 1
-        return sorted(epath.Path(pattern[:cut]).glob(pattern[cut:]), key=os.fspath)
+        return sorted(absolute(pattern[:cut]).glob(pattern[cut:]), key=os.fspath)
     except NotImplementedError:
         raise UserError(f"{pattern}: can't read this kind of address; download it first") from None
     except OSError as error:

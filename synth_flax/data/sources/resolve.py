@@ -4,13 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from etils import epath
-
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Part, Row
+from synth_flax.data.sources.arrow import read_arrow, read_parquet
 from synth_flax.data.sources.json_files import STORED_ROWS, read_json, read_stored_rows
-from synth_flax.data.sources.lines import extension
-from synth_flax.data.sources.paths import absolute_pattern, file_identity, list_files, split_pair
+from synth_flax.data.sources.lines import File, extension
+from synth_flax.data.sources.paths import absolute_pattern, file_identity, for_each, list_files, split_pair
 from synth_flax.data.sources.tables import read_table
 from synth_flax.data.sources.text_files import (
     BUILTIN_PREFIX,
@@ -31,10 +30,14 @@ _BY_EXTENSION: dict[str, Reader] = {
     ".jsonl": read_json,
     ".json": read_json,
     ".ndjson": read_json,
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+    ".arrow": read_arrow,
+    ".feather": read_arrow,
     STORED_ROWS: read_stored_rows,
 }
 # Without this they would be refused as text in another encoding, which would mislead.
-_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".parquet", ".zip", ".bz2", ".xz"}
+_NOT_TEXT = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".bz2", ".xz"}
 _BY_LAYOUT: dict[str, Reader] = {
     "running_text": read_running_text,
     "lines": read_lines,
@@ -53,10 +56,11 @@ def open_source(source: str, layout: Layout, data: DataConfig) -> list[Part]:
     for path in itertools.chain(*sides):
         if extension(path) in _NOT_TEXT:
             raise UserError(
-                f"{path}: can't read {extension(path)} files; save it as text, .csv, .tsv or .jsonl"
+                f"{path}: can't read {extension(path)} files; "
+                "save it as text, .csv, .tsv, .jsonl or .parquet"
             )
     if len(sides) == 1:
-        return [_part(_reader(path, layout), [path], layout, data) for path in sides[0]]
+        return for_each(lambda path: _part(_reader(path, layout), [path], layout, data), sides[0])
     _require_alignable(source, sides[0], sides[1], layout)
     return [_part(read_aligned, pair, layout, data) for pair in zip(*sides, strict=True)]
 
@@ -68,11 +72,11 @@ def absolute_source(source: str) -> str:
     return ",".join(map(absolute_pattern, split_pair(source)))
 
 
-def has_columns(path: epath.Path) -> bool:
+def has_columns(path: File) -> bool:
     return extension(path) in _BY_EXTENSION
 
 
-def _reader(path: epath.Path, layout: Layout) -> Reader:
+def _reader(path: File, layout: Layout) -> Reader:
     if has_columns(path):
         return _BY_EXTENSION[extension(path)]
     if layout.text_files != "parlai" and len(layout.required) > 1:
@@ -83,7 +87,7 @@ def _reader(path: epath.Path, layout: Layout) -> Reader:
     return _BY_LAYOUT[layout.text_files]
 
 
-def _part(reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: DataConfig) -> Part:
+def _part(reader: Reader, paths: Sequence[File], layout: Layout, data: DataConfig) -> Part:
     settings = [data.encoding, str(data.quoted), *data.columns]
     identity = " ".join([*map(file_identity, paths), *settings])
     read = functools.partial(_read_some, reader, paths, layout, data)
@@ -91,7 +95,7 @@ def _part(reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: Dat
 
 
 def _read_some(
-    reader: Reader, paths: Sequence[epath.Path], layout: Layout, data: DataConfig
+    reader: Reader, paths: Sequence[File], layout: Layout, data: DataConfig
 ) -> Iterator[Row]:
     row = None
     for row in reader(*paths, layout, data):
@@ -113,12 +117,12 @@ def _require_encoding(encoding: str) -> None:
 
 
 def _require_alignable(
-    source: str, firsts: list[epath.Path], seconds: list[epath.Path], layout: Layout
+    source: str, firsts: Sequence[File], seconds: Sequence[File], layout: Layout
 ) -> None:
     if (
         len(layout.required) > 2
         or len(layout.required + layout.optional) < 2
-        or any(map(has_columns, firsts + seconds))
+        or any(map(has_columns, [*firsts, *seconds]))
     ):
         raise UserError(
             f"{source}: A,B means two plain text files aligned by line, for a task with two "

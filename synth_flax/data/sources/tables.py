@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from etils import epath
-
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Record, Row, find_columns, match_columns
 from synth_flax.data.sources.lines import (
+    File,
     MAX_RECORD_CHARACTERS,
     extension,
     origin,
@@ -50,7 +49,7 @@ def has_width(cells: list[str], width: int) -> bool:
 
 
 def split_rows(
-    path: epath.Path, dialect: Dialect, below: int, encoding: str
+    path: File, dialect: Dialect, below: int, encoding: str
 ) -> Iterator[tuple[int, list[str] | UserError]]:
     """Yields the rows below a line that are not empty, each with its first line."""
     first, last, size = below + 1, below, 0  # The lines and the characters of the row being read.
@@ -92,7 +91,7 @@ class Header:
     dialect: Dialect
     line: int
 
-    def positions(self, path: epath.Path, layout: Layout, data: DataConfig) -> dict[str, int]:
+    def positions(self, path: File, layout: Layout, data: DataConfig) -> dict[str, int]:
         if not self.line:
             return match_columns(self.names, layout, f"{path} with data.columns")
         require_decoded_lines("".join(self.names), path, self.line, data.encoding)
@@ -109,7 +108,7 @@ class Header:
         return all(cell.strip(' "\ufeff') == name.strip(' "') for cell, name in pairs)
 
 
-def find_header(path: epath.Path, layout: Layout, data: DataConfig) -> Header | None:
+def find_header(path: File, layout: Layout, data: DataConfig) -> Header | None:
     """Tries each delimiter on the first lines. None if the file has nothing in it."""
     given = data.columns or layout.headerless
     head = _first_lines(path, 1 if given else HEADER_SEARCH_LINES, data.encoding)
@@ -131,7 +130,7 @@ def find_header(path: epath.Path, layout: Layout, data: DataConfig) -> Header | 
     return best
 
 
-def is_bare_list(path: epath.Path, layout: Layout, data: DataConfig) -> bool:
+def is_bare_list(path: File, layout: Layout, data: DataConfig) -> bool:
     """Whether a file that is named as a table starts with neither a delimiter nor a header."""
     lines = [line for _, line in _first_lines(path, HEADER_SEARCH_LINES, data.encoding)]
     delimited = any(d in line for line in lines for d in DELIMITERS[extension(path)])
@@ -139,7 +138,7 @@ def is_bare_list(path: epath.Path, layout: Layout, data: DataConfig) -> bool:
     return not delimited and not (header and find_columns(header.names, layout))
 
 
-def _first_lines(path: epath.Path, count: int, encoding: str) -> list[tuple[int, str]]:
+def _first_lines(path: File, count: int, encoding: str) -> list[tuple[int, str]]:
     lines = unchecked_lines(path, encoding, lone_cr_ends_line=True)
     filled = ((number, line) for number, line in lines if line.strip(' ,;"\t\r\n'))
     return [(number, line[:_LONGEST_HEADER]) for number, line in itertools.islice(filled, count)]
@@ -154,7 +153,7 @@ def _as_header(number: int, line: str, dialect: Dialect) -> Header:
 
 
 def _dialect_for_width(
-    path: epath.Path, width: int, dialects: Sequence[Dialect], encoding: str
+    path: File, width: int, dialects: Sequence[Dialect], encoding: str
 ) -> Dialect:
     # Any delimiter that is absent gives one column, which proves nothing.
     for dialect in dialects if width > 1 else ():
@@ -165,7 +164,7 @@ def _dialect_for_width(
     return dialects[0]
 
 
-def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Row]:
+def read_table(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     if data.quoted is not None:
         layout = dataclasses.replace(layout, quoted=data.quoted)
     header = find_header(path, layout, data)
@@ -182,7 +181,7 @@ def read_table(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[R
 
 
 def _fault(
-    cells: list[str], header: Header, path: epath.Path, line: int, data: DataConfig
+    cells: list[str], header: Header, path: File, line: int, data: DataConfig
 ) -> UserError | None:
     width, delimiter = len(header.names), header.dialect.delimiter
     try:

@@ -7,11 +7,10 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from etils import epath
-
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Part, Record, Row
 from synth_flax.data.sources.lines import (
+    File,
     MAX_RECORD_CHARACTERS,
     numbered_stretches,
     origin,
@@ -30,19 +29,19 @@ _PARTNERS_PERSONA = "partner's persona:"
 BUILTIN_PREFIX = "builtin:"
 
 
-def read_running_text(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Record]:
+def read_running_text(path: File, layout: Layout, data: DataConfig) -> Iterator[Record]:
     for number, stretch in numbered_stretches(path, data.encoding):
         yield Record({layout.required[0]: stretch}, origin(path, number))
 
 
-def read_lines(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Row]:
+def read_lines(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     for number, line in unchecked_lines(path, data.encoding):
         if line.strip():
             yield _row({layout.required[0]: (path, line)}, number, data.encoding)
 
 
 def read_aligned(
-    first: epath.Path, second: epath.Path, layout: Layout, data: DataConfig
+    first: File, second: File, layout: Layout, data: DataConfig
 ) -> Iterator[Row]:
     """A line is left out of both files or of neither, which keeps them aligned."""
     paths, fields = (first, second), (layout.required + layout.optional)[:2]
@@ -61,7 +60,7 @@ def read_aligned(
         yield _row(dict(zip(fields, sides, strict=True)), numbers[0], data.encoding)
 
 
-def _row(lines: dict[str, tuple[epath.Path, str]], number: int, encoding: str) -> Row:
+def _row(lines: dict[str, tuple[File, str]], number: int, encoding: str) -> Row:
     """`lines` has each field's file, and the line of that number in it."""
     try:
         for path, line in lines.values():
@@ -72,7 +71,7 @@ def _row(lines: dict[str, tuple[epath.Path, str]], number: int, encoding: str) -
     return Record(fields, origin(" and ".join(spelled(path) for path, _ in lines.values()), number))
 
 
-def read_parlai(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[Row]:
+def read_parlai(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     """One bad line makes its whole dialogue a bad row, as later turns would lack their history."""
     for lines in _dialogues(path, data.encoding):
         try:
@@ -81,7 +80,7 @@ def read_parlai(path: epath.Path, layout: Layout, data: DataConfig) -> Iterator[
             yield fault
 
 
-def _dialogues(path: epath.Path, encoding: str) -> Iterator[Lines]:
+def _dialogues(path: File, encoding: str) -> Iterator[Lines]:
     """A dialogue starts where the numbering does."""
     lines: Lines = []
     size = 0
@@ -99,7 +98,7 @@ def _dialogues(path: epath.Path, encoding: str) -> Iterator[Lines]:
         yield lines
 
 
-def _parse(lines: Lines, path: epath.Path, encoding: str) -> Record:
+def _parse(lines: Lines, path: File, encoding: str) -> Record:
     """The persona is that of the side that replies."""
     persona, turns = [], []
     for number, line in lines:

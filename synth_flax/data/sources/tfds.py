@@ -8,20 +8,24 @@ import functools
 import inspect
 import os
 import re
+import shutil
 import struct
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
-from typing import Any, BinaryIO, cast
+from typing import Any
 
 import google_crc32c
 import numpy as np
 from etils import epath
 
 from synth_flax.data.records import Layout, Part, Record, match_columns
-from synth_flax.data.sources.paths import file_identity
+from synth_flax.data.sources.json_files import plain
+from synth_flax.data.sources.lines import open_bytes
+from synth_flax.data.sources.paths import file_identity, for_each
 from synth_flax.errors import UserError, require_known
-from synth_flax.files import absolute
+from synth_flax.files import absolute, is_remote
 
 _ARRAY_RECORDS_AT_ONCE = 256
 # A TFRecord is its length, that length's checksum, its bytes, and their checksum.
@@ -32,26 +36,44 @@ INSTALL_EXTRA = 'pip install ".[tfds]"'
 # A version starts with a digit and a split doesn't, which tells their colons apart.
 _SOURCE = re.compile(r"tfds:([A-Za-z][^:]*(?::[0-9*][^:]*)?):([A-Za-z_].*)")
 _UNLABELLED = -1
+# TFDS makes C4 by filtering a month of Common Crawl, which is work for a cluster.
+_C4_ADVICE = (
+    "C4 is too large to prepare on one machine. Set TFDS_DATA_DIR to a prepared copy, or read it "
+    "from the Hugging Face Hub with data.train='hf:allenai/c4/en/c4-train.*.json.gz' "
+    "data.eval='hf:allenai/c4/en/c4-validation.*.json.gz'"
+)
 
 
 def read_array_record(path: epath.Path, start: int, stop: int) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
     try:
-        reader = ArrayRecordReader(os.fspath(path), "max_parallelism:0")
-        try:
+        with _on_disk(path) as name, contextlib.closing(
+            ArrayRecordReader(name, "max_parallelism:0")
+        ) as reader:
             if reader.num_records() < stop:
                 raise UserError(f"{path}: damaged shard: it has fewer than {stop} records")
             for first in range(start, stop, _ARRAY_RECORDS_AT_ONCE):
                 yield from reader.read(first, min(first + _ARRAY_RECORDS_AT_ONCE, stop))
-        finally:
-            reader.close()
     except RuntimeError as error:
         raise UserError(f"{path}: damaged shard: {str(error).splitlines()[0]}") from None
 
 
+@contextlib.contextmanager
+def _on_disk(path: epath.Path) -> Iterator[str]:
+    """ArrayRecord's reader takes a name, and would reach a bucket by a client of its own."""
+    if not is_remote(path):
+        yield os.fspath(path)
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        with open_bytes(path) as file:
+            shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield copy.name
+
+
 def read_tfrecord(path: epath.Path, start: int, stop: int) -> Iterator[bytes]:
-    with cast(BinaryIO, path.open("rb")) as file:
+    with open_bytes(path) as file:
         for index in range(stop):
             try:
                 length, checksum = _TFRECORD_HEADER.unpack(file.read(_TFRECORD_HEADER.size))
@@ -103,6 +125,7 @@ def open_tfds(source: str, layout: Layout) -> list[Part]:
     name, split = parse_source(source)
     builder = find_prepared(name)
     if builder is None:
+        _refuse_c4(source, name)
         raise UserError(
             f"{source} is not prepared in {data_dir()}; set TFDS_DATA_DIR, or run "
             f"`synth-flax prepare`, which for TFDS's own data sets needs {INSTALL_EXTRA}"
@@ -113,16 +136,28 @@ def open_tfds(source: str, layout: Layout) -> list[Part]:
         raise UserError(f"{source} is stored as {file_format}; use ArrayRecord or TFRecord")
     names = list(builder.info.features.keys())
     keys = {field: names[i] for field, i in match_columns(names, layout, source).items()}
-    parts = []
-    for shard in _shards(builder, source, split):
-        path, start, stop = epath.Path(shard.filename), shard.skip, shard.skip + shard.take
+
+    def part(shard: Any) -> Part:
+        path, start, stop = absolute(shard.filename), shard.skip, shard.skip + shard.take
         try:
             identity = f"{file_identity(path)} [{start}:{stop}]"
         except OSError as error:
             raise UserError(f"{path}: {error.strerror or error}") from None
         read = functools.partial(_read_shard, path, file_format, start, stop, keys)
-        parts.append(Part(identity, read))
-    return parts
+        # A published set's rows are not the user's to mend.
+        return Part(identity, read, skips_blanks=True)
+
+    return for_each(part, _shards(builder, source, split))
+
+
+def _refuse_c4(source: str, name: str) -> None:
+    if _bare(name) == "c4":
+        raise UserError(f"{source} is not prepared in {data_dir()}, and {_C4_ADVICE}")
+
+
+def _bare(name: str) -> str:
+    """Without its config and version."""
+    return name.partition("/")[0].partition(":")[0]
 
 
 def first_line(error: Exception) -> str:
@@ -152,23 +187,27 @@ def _read_shard(
         where = f"{path}, record {number}"
         example = features.deserialize_example_np(serialized)
         try:
-            fields = {field: _plain(example[key], features[key]) for field, key in keys.items()}
+            fields = {field: _as_field(example[key], features[key]) for field, key in keys.items()}
         except UnicodeDecodeError:
             raise UserError(f"{where}: not valid UTF-8 text") from None
         present = {field: value for field, value in fields.items() if value is not None}
-        yield Record(present, where, names)
+        yield Record(present, where, names, functools.partial(_others, example, keys))
 
 
-def _plain(value: Any, feature: Any) -> Any:
+def _others(example: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    return {name: plain(value) for name, value in example.items() if name not in keys.values()}
+
+
+def _as_field(value: Any, feature: Any) -> Any:
     """Python's own types, with classes by name, and None for a missing label."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, Mapping):
-        return {key: _plain(item, feature[key]) for key, item in value.items()}
+        return {key: _as_field(item, feature[key]) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(item, feature) for item in value]
+        return [_as_field(item, feature) for item in value]
     # A ClassLabel, or a Sequence of them, which passes on its element's attributes.
     if hasattr(feature, "int2str"):
         return None if value == _UNLABELLED else feature.int2str(value)
@@ -182,13 +221,14 @@ def prepare_tfds(source: str) -> None:
     name, _ = parse_source(source)
     if find_prepared(name) is not None:
         return
+    _refuse_c4(source, name)
     _require_libraries(source, _builder_class(name))
     try:
         builder = tfds.builder(name, data_dir=data_dir(), file_format="array_record")
     except (ValueError, AssertionError) as error:  # An unknown config or version.
         raise UserError(f"{source}: {first_line(error)}") from None
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+        with _progress_on_stderr():
             # TFDS's own bucket holds only TFRecord copies.
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)
@@ -196,11 +236,25 @@ def prepare_tfds(source: str) -> None:
         raise UserError(f"could not prepare {source}: {first_line(error)}") from None
 
 
+@contextlib.contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    """TFDS prints its progress, and draws its bars even where there is no terminal."""
+    from tensorflow_datasets.core.utils import tqdm_utils
+
+    was_shown = tqdm_utils._active
+    tqdm_utils.display_progress_bar(was_shown and sys.stderr.isatty())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        tqdm_utils.display_progress_bar(was_shown)
+
+
 def _builder_class(name: str) -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import registered
 
-    bare_name = name.partition("/")[0].partition(":")[0]
+    bare_name = _bare(name)
     try:
         return registered.imported_builder_cls(bare_name)
     except registered.DatasetNotFoundError:

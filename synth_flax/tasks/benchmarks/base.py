@@ -58,7 +58,7 @@ class BenchmarkTask(Task):
         file = self.location.files[0 if training else 1]
         benchmark = self.name.partition("/")[0]
         folders = (root / benchmark, root / benchmark.replace("_", ""), root)
-        for folder, suffix in itertools.product(folders, ("", ".gz")):
+        for folder, suffix in itertools.product(folders, ("", ".gz", ".zst")):
             if (path := folder / f"{file}{suffix}").exists():
                 return str(path)
         raise UserError(f"{self.name} needs {file}, which is not under data.root ({root})")

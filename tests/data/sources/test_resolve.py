@@ -22,6 +22,14 @@ def test_a_glob_gives_sorted_parts_that_can_be_pickled(write, tmp_path):
     assert [part.running_text for part in parts] == [True, True, False]
 
 
+def test_two_stars_match_folders_at_any_depth(write, fields, tmp_path):
+    for name in ("b/c/d.txt", "a.txt", "b/c.txt", "b/e.md", ".hidden/f.txt"):
+        write(name, name)
+    for pattern in ("**/*.txt", "**/**/*.txt"):
+        found = [row["text"] for row in fields(tmp_path / pattern)]
+        assert found == ["a.txt", "b/c.txt", "b/c/d.txt"]
+
+
 def test_identity_follows_the_file_and_how_it_is_read(write):
     path = write("a.txt", "abc")
 
@@ -60,7 +68,7 @@ def test_absolute_source_reads_the_same_from_elsewhere(
     assert fields(saved, layout) == [expected]
 
 
-@pytest.mark.parametrize("source", ["tfds:glue/cola:train[:1%]", "builtin:python_manual"])
+@pytest.mark.parametrize("source", ["tfds:glue/cola:train[:1%]", "builtin:python_manual", "hf:a/b/*.en,hf:a/b/*.de"])
 def test_named_sources_stay_as_they_are(source):
     assert absolute_source(source) == source
 
@@ -70,7 +78,8 @@ def test_named_sources_stay_as_they_are(source):
     [
         ("b.txt", RUNNING, "b.txt: no such file"),
         ("*.md", RUNNING, "no file matches"),
-        ("**/*.txt", RUNNING, "for each level"),
+        ("pipe", RUNNING, "pipe is a pipe or a device"),
+        ("a.txt,pipe", PAIR, "pipe is a pipe or a device"),
         (".", RUNNING, "is a directory"),
         ("a.txt,b.txt", PAIR, "/b.txt: no such file"),
         ("a.txt,a.txt", RUNNING, "use a glob"),
@@ -83,6 +92,7 @@ def test_named_sources_stay_as_they_are(source):
 )
 def test_refused_on_opening(source, layout, message, write, tmp_path, monkeypatch):
     write("a.txt", "a"), write("a.csv", "a"), write("a.XLSX", "a")
+    os.mkfifo(tmp_path / "pipe")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
         open_source(source, layout, DataConfig())

@@ -114,6 +114,11 @@ def test_a_part_for_each_shard_with_plain_values(folder):
     assert found == [expected(i) for i in range(600)]
 
 
+def test_a_record_keeps_its_other_features(folder, records):
+    for record in records("tfds:toy_reviews:test"):
+        assert record.others()["id"] == int(record.fields["text"].split()[1])
+
+
 def test_slices(folder, fields):
     def identities(split):
         parts = open_source(f"tfds:toy_reviews:{split}", LAYOUT, DataConfig())
@@ -123,6 +128,13 @@ def test_slices(folder, fields):
     assert fields("tfds:toy_reviews:train[:1%]", LAYOUT) == train[:6]
     assert fields("tfds:toy_reviews:1.*.*:train[290:310]+test", LAYOUT) == train[290:310] + test
     assert identities("train[:5]") != identities("train[:6]")
+
+
+@pytest.mark.pod
+def test_a_set_in_a_bucket_reads_as_on_disk(bucket, folder, empty_data_dir, fields, monkeypatch):
+    expected = fields("tfds:toy_reviews:train[290:310]", LAYOUT)
+    monkeypatch.setenv("TFDS_DATA_DIR", bucket.upload(empty_data_dir, "tfds"))
+    assert fields("tfds:toy_reviews:train[290:310]", LAYOUT) == expected
 
 
 def test_mistakes(folder, refusal):
@@ -148,7 +160,8 @@ def test_prepare_builds_a_missing_set(empty_data_dir, fields, capsys):
     prepare_tfds("tfds:toy_reviews:test")
     assert list((empty_data_dir / FOLDER).glob("*-test.array_record-*"))
     assert len(fields("tfds:toy_reviews:test")) == 4
-    assert capsys.readouterr().out == ""
+    printed = capsys.readouterr()
+    assert printed.out == "" and not {"\r", "\x1b"}.intersection(printed.err)
 
 
 def test_prepare_leaves_a_set_that_is_there(folder):
@@ -161,7 +174,8 @@ def test_prepare_leaves_a_set_that_is_there(folder):
     ("source", "absent", "message"),
     [
         ("tfds:glue/cola:train", "tensorflow", r'needs tensorflow: pip install "\.\[tfds\]"'),
-        ("tfds:c4/en:train", "apache_beam", "needs apache_beam: pip install"),
+        ("tfds:wiki40b/en:train", "apache_beam", "needs apache_beam: pip install"),
+        ("tfds:c4/en:train", None, "too large to prepare on one machine.*hf:allenai/c4/en"),
         ("tfds:imdb_review:train", None, "did you mean 'imdb_reviews'"),
         ("tfds:toy_reviews/long:train", None, "long"),
     ],

@@ -1,0 +1,112 @@
+"""Sources and the token cache on a bucket's emulator. `benchmark_bucket.py` times the cache."""
+
+import gzip
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from synth_flax import files
+from synth_flax.data import corpus, token_cache
+from synth_flax.data.encoding import Shape
+from synth_flax.data.loader import Schedule
+from synth_flax.data.sources.json_files import store_rows
+from synth_flax.data.tokenizers.base import ByteTokenizer
+from synth_flax.errors import UserError
+from synth_flax.tasks.datasets import Vocabulary
+from tests.data.benchmark_bucket import random_corpus
+from tests.data.sources.test_formats import FORMATS, json_lines
+from tests.data.test_loader import take
+from tests.runs import sentences
+from tests.tasks.reading import make_sources
+
+pytestmark = pytest.mark.pod
+BYTES, LIMITS = Vocabulary(ByteTokenizer()), Shape(24, 24)
+ROWS = [dict.fromkeys(("text", "source", "target"), text) for text in sentences(300)]
+
+
+def reads(bucket):
+    return [request for request in bucket.requests if request.action == "read"]
+
+
+@pytest.mark.parametrize("kept", [0, 5000, 2**20], ids=["nothing", "offsets", "all"])
+@pytest.mark.parametrize("task", ["language_modeling", "translation"])
+def test_a_cache_in_a_bucket_gives_the_batches_of_one_on_disk(
+    task, kept, bucket, tmp_path, monkeypatch
+):
+    def batches(cache):
+        sources = make_sources(task, train=train, cache_dir=str(cache))
+        data = sources.training_set(BYTES, LIMITS, seed=3)
+        return data.digest, take(Schedule([data.examples], [1], LIMITS, 8, 3, 2, False), 50)
+
+    monkeypatch.setattr(token_cache, "SHARD_CHARACTERS", 2000)
+    monkeypatch.setattr(corpus, "MOST_BYTES_KEPT", kept)
+    monkeypatch.setattr(corpus, "REQUEST_BYTES", 1000)
+    train = store_rows(ROWS, "train_data", bucket.url("run/data"))
+    np.testing.assert_equal(batches(bucket.url("cache")), batches(tmp_path))
+
+
+def test_sources_in_a_bucket_read_as_on_disk(bucket, tmp_path):
+    def digest(folder):
+        sources = make_sources("language_modeling", train=f"{folder}/**/a.*")
+        return sources.training_set(BYTES, LIMITS, 0).digest
+
+    saved = {name: save(ROWS) for name, save in FORMATS.items()}
+    saved["deep/er/a.jsonl.gz"] = gzip.compress(json_lines(ROWS))
+    saved["deep/a.csv"] = "\n".join(["text", *sentences(50)]).encode()
+    for name, content in saved.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    assert digest(bucket.upload(tmp_path, "texts")) == digest(tmp_path)
+
+
+def test_a_large_corpus_is_read_in_many_requests_at_once_and_none_of_it_is_kept(
+    bucket, monkeypatch
+):
+    monkeypatch.setattr(corpus, "MOST_BYTES_KEPT", 1000)
+    large = random_corpus(bucket.url("cache"), shards=16, tokens=2**19)
+    starts = np.arange(0, large.num_tokens, 2**16).tolist()
+    large.read_stream([(0, 1)])
+    in_flight, most, read_range = [], [], files.read_range
+
+    def watched(path, start, stop):
+        in_flight.append(stop - start)
+        most.append(len(in_flight))
+        assert stop - start == 2048
+        content = read_range(path, start, stop)
+        in_flight.pop()
+        return content
+
+    monkeypatch.setattr(files, "read_range", watched)
+    bucket.delay = 0.05
+    tracemalloc.start()
+    large.read_stream([(start, start + 1024) for start in starts])
+    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, corpus.__file__)])
+    tracemalloc.stop()
+    assert len(most) == len(starts) and 4 < max(most) <= corpus.REQUESTS_AT_ONCE
+    assert sum(trace.size for trace in ours.traces) < 50_000 and not large._files._heads
+
+
+def test_near_ranges_share_a_request_and_a_small_corpus_is_fetched_once(bucket, monkeypatch):
+    stretches = [(start, start + 64) for start in range(0, 16_000, 100)]
+    small = random_corpus(bucket.url("cache"), shards=2, tokens=2**13)
+    expected = small.read_stream(stretches)
+    small.read_stream(stretches)
+    assert len(reads(bucket)) == 2
+    monkeypatch.setattr(corpus, "MOST_BYTES_KEPT", 0)
+    not_kept = random_corpus(bucket.url("cache"), shards=2, tokens=2**13)
+    np.testing.assert_equal(not_kept.read_stream(stretches), expected)
+    assert len(reads(bucket)) == 4
+
+
+def test_a_failing_bucket_is_an_error_and_not_a_reason_to_tokenise_again(bucket, tmp_path):
+    train = store_rows(ROWS, "train_data", tmp_path)
+    sources = make_sources("language_modeling", train=train, cache_dir=bucket.url("cache"))
+    examples = sources.training_set(BYTES, LIMITS, 0).examples
+    bucket.fail("shards.json")
+    with pytest.raises(ConnectionError):
+        sources.training_set(BYTES, LIMITS, 0)
+    (shard,) = (name for name in bucket.names() if name.endswith(".tokens"))
+    bucket.put(shard, bucket.get(shard)[:5000])
+    with pytest.raises(UserError, match="is cut short"):
+        examples.read(np.arange(len(examples)))
