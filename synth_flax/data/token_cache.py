@@ -56,7 +56,9 @@ def prepare_corpus(
     """`recipe` must change whenever `read` would give other texts for the same part."""
     folders = [cache / "tokens" / name for name in _keys(parts, read, encoder.identity, recipe)]
     abandoned = threading.Event()
-    progress = progress_bar(desc="tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False)
+    progress = progress_bar(
+        desc="tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False
+    )
 
     def tokenise(part: Part, folder: epath.Path) -> list[dict]:
         shards, skipped = [], Skipped()

@@ -202,9 +202,3 @@ def _mapping(labels: Sequence[str], most: int = 10) -> str:
     """The overrides that accept just these labels, whether a number has a point or not."""
     keys = [shlex.quote(f"data.label_names.{without_point(name)}={name}") for name in labels]
     return " ".join(keys[:most]) + (" and so on" if len(keys) > most else "")
-
-
-def read_prompts(file: str, task: Task) -> list[str]:
-    from synth_flax.tasks import prompts
-
-    return [prompt.text for prompt in prompts.read_prompts(file, task)]

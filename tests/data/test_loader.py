@@ -6,6 +6,7 @@ import chex
 import numpy as np
 import pytest
 
+from synth_flax.data import loader
 from synth_flax.data.encoding import Pair, Shape
 from synth_flax.data.loader import Schedule, load_batches
 
@@ -106,6 +107,7 @@ def test_a_mixture_follows_its_weights():
     assert counts[True] / counts[False] == pytest.approx(3, rel=0.02)
 
 
-def test_data_smaller_than_a_batch_fills_it():
+def test_data_smaller_than_a_batch_fills_it(monkeypatch):
+    monkeypatch.setattr(loader, "WINDOW_BATCHES", 2)  # Each of its many epochs costs a shuffle.
     (batch,), _ = take(schedule("buckets", Numbered(3)), 1)
     assert batch["weights"][:, 0].all()

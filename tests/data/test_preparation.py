@@ -118,9 +118,7 @@ def learned():
 
 
 @pytest.mark.parametrize("unit", [" ".join(sentences(30)), "x"], ids=["words", "run"])
-def test_a_huge_row_has_the_same_tokens_without_all_being_made(
-    unit, learned, monkeypatch
-):
+def test_a_huge_row_has_the_same_tokens_without_all_being_made(unit, learned, monkeypatch):
     text = unit * (860_003 // len(unit))
     encoder, seen = Encoder("text", learned, Shape(32, 20), "p: ", keep_end=True), []
     with monkeypatch.context() as patch:

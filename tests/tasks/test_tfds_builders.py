@@ -86,7 +86,9 @@ def test_a_blank_sentence_in_a_stock_set_is_skipped_and_counted(stock_builder, c
     rows = [{"en": "yes", "de": "ja"}, {"en": "no", "de": "\xa0 "}, {"en": "", "de": "nein"}]
     prepare(stock_builder("wmt14_translate/de-en"), {"train": list(enumerate(rows))})
     name = "tfds:wmt14_translate/de-en:train"
-    pairs = make_sources("translation", train=name, eval=name, source_column="en", target_column="de")
+    pairs = make_sources(
+        "translation", train=name, eval=name, source_column="en", target_column="de"
+    )
     arguments = Vocabulary(ByteTokenizer()), Shape(8, 8)
     assert len(pairs.training_set(*arguments, 0).examples) == 1
     assert pairs.evaluation_set(*arguments).texts == [Example("yes", "ja")]

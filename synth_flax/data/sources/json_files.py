@@ -20,9 +20,9 @@ from synth_flax import files
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Record, Row, match_columns
 from synth_flax.data.sources.lines import (
-    File,
     MAX_RECORD_CHARACTERS,
     STRETCH_CHARACTERS,
+    File,
     open_text,
     origin,
     require_decoded,

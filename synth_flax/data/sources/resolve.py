@@ -9,7 +9,13 @@ from synth_flax.data.records import Layout, Part, Row
 from synth_flax.data.sources.arrow import read_arrow, read_parquet
 from synth_flax.data.sources.json_files import STORED_ROWS, read_json, read_stored_rows
 from synth_flax.data.sources.lines import File, extension
-from synth_flax.data.sources.paths import absolute_pattern, file_identity, for_each, list_files, split_pair
+from synth_flax.data.sources.paths import (
+    absolute_pattern,
+    file_identity,
+    for_each,
+    list_files,
+    split_pair,
+)
 from synth_flax.data.sources.tables import read_table
 from synth_flax.data.sources.text_files import (
     BUILTIN_PREFIX,

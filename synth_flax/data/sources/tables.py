@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Record, Row, find_columns, match_columns
 from synth_flax.data.sources.lines import (
-    File,
     MAX_RECORD_CHARACTERS,
+    File,
     extension,
     origin,
     require_decoded_lines,

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from synth_flax.data.config import DataConfig
 from synth_flax.data.records import Layout, Part, Record, Row
 from synth_flax.data.sources.lines import (
-    File,
     MAX_RECORD_CHARACTERS,
+    File,
     numbered_stretches,
     origin,
     read_stretch,
@@ -40,9 +40,7 @@ def read_lines(path: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
             yield _row({layout.required[0]: (path, line)}, number, data.encoding)
 
 
-def read_aligned(
-    first: File, second: File, layout: Layout, data: DataConfig
-) -> Iterator[Row]:
+def read_aligned(first: File, second: File, layout: Layout, data: DataConfig) -> Iterator[Row]:
     """A line is left out of both files or of neither, which keeps them aligned."""
     paths, fields = (first, second), (layout.required + layout.optional)[:2]
     files = [unchecked_lines(path, data.encoding) for path in paths]

@@ -48,9 +48,10 @@ def read_array_record(path: epath.Path, start: int, stop: int) -> Iterator[bytes
     from array_record.python.array_record_module import ArrayRecordReader
 
     try:
-        with _on_disk(path) as name, contextlib.closing(
-            ArrayRecordReader(name, "max_parallelism:0")
-        ) as reader:
+        with (
+            _on_disk(path) as name,
+            contextlib.closing(ArrayRecordReader(name, "max_parallelism:0")) as reader,
+        ):
             if reader.num_records() < stop:
                 raise UserError(f"{path}: damaged shard: it has fewer than {stop} records")
             for first in range(start, stop, _ARRAY_RECORDS_AT_ONCE):

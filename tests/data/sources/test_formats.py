@@ -48,13 +48,17 @@ FORMATS = {
     "a.arrow": lambda rows: as_arrow(rows, ipc.new_stream),
     "a.jsonl.zst": lambda rows: zstd(json_lines(rows)),
     "a.json": lambda rows: json.dumps(rows).encode(),
-    "indented.JSON.gz": lambda rows: gzip.compress(json.dumps(rows, indent=2).encode("utf-8-sig"), 1),
+    "indented.JSON.gz": lambda rows: gzip.compress(
+        json.dumps(rows, indent=2).encode("utf-8-sig"), 1
+    ),
 }
 
 
 def random_rows(count, seed=0):
     rng = random.Random(seed)
-    texts = ("".join(rng.choices('a ",]}\\\r\n\u2028語😀', k=rng.randrange(9))) for _ in range(count))
+    texts = (
+        "".join(rng.choices('a ",]}\\\r\n\u2028語😀', k=rng.randrange(9))) for _ in range(count)
+    )
     return [{"id": n, "Text": text, "label": n % 3 or None} for n, text in enumerate(texts)]
 
 
@@ -74,7 +78,9 @@ def test_memory_is_flat_at_ten_times_the_size(name, write):
     def peak(count):
         rng = random.Random(0)
         rows = [{"text": rng.randbytes(2000).hex()} for _ in range(count)]
-        (part,) = open_source(str(write(name, FORMATS[name](rows))), Layout(("text",)), DataConfig())
+        (part,) = open_source(
+            str(write(name, FORMATS[name](rows))), Layout(("text",)), DataConfig()
+        )
         tracemalloc.start()
         in_arrow = max(pa.total_allocated_bytes() for _ in part.read())
         in_python = tracemalloc.get_traced_memory()[1]

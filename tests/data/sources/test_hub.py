@@ -50,10 +50,15 @@ class Hub(BaseHTTPRequestHandler):
         for name, content in self.server.files.items():
             if name.startswith(folder):
                 child = name if recursive else folder + name.removeprefix(folder).split("/")[0]
-                kind, oid = "file" if child == name else "directory", hashlib.sha1(content).hexdigest()
+                kind, oid = (
+                    "file" if child == name else "directory",
+                    hashlib.sha1(content).hexdigest(),
+                )
                 entries[child] = {"type": kind, "path": child, "size": len(content), "oid": oid}
-        content = json.dumps(list(entries.values())).encode()
-        self.answer(200 if entries else 404, content, "" if entries else "EntryNotFound")
+        if entries:
+            self.answer(200, json.dumps(list(entries.values())).encode())
+        else:
+            self.answer(404, b"", "EntryNotFound")
 
     def answer(self, status, content, error=""):
         self.send_response(status)

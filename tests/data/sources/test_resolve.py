@@ -68,7 +68,9 @@ def test_absolute_source_reads_the_same_from_elsewhere(
     assert fields(saved, layout) == [expected]
 
 
-@pytest.mark.parametrize("source", ["tfds:glue/cola:train[:1%]", "builtin:python_manual", "hf:a/b/*.en,hf:a/b/*.de"])
+@pytest.mark.parametrize(
+    "source", ["tfds:glue/cola:train[:1%]", "builtin:python_manual", "hf:a/b/*.en,hf:a/b/*.de"]
+)
 def test_named_sources_stay_as_they_are(source):
     assert absolute_source(source) == source
 

@@ -1,0 +1,3 @@
+from synth_flax.tasks.masking import SENTINELS
+
+__all__ = ["SENTINELS"]
