@@ -105,6 +105,13 @@ class BucketPath(gpath.PosixGPath):
     def rmtree(self, missing_ok: bool = False) -> None:
         _for_each(self._objects(missing_ok), _delete)
 
+    def copy(self, dst: epath.PathLike, overwrite: bool = False) -> Self:
+        target = type(self)(dst)
+        if not overwrite and target.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(target))
+        self._ask(file_system().cp_file, target._name())
+        return target
+
     def rename(self, target: epath.PathLike) -> Self:
         """Copies every object before it deletes any, so that an interruption loses nothing."""
         new, old, names = type(self)(target), self._name(), self._objects(missing_ok=False)

@@ -4,6 +4,16 @@ import asyncio
 import types
 
 import pytest
+from etils.epath import gpath
+
+_ETILS_BACKEND = gpath._GPath._backend
+
+
+@property
+def only_local_backend(path):
+    """Fails any `gs://` path that etils would serve itself, through TensorFlow or its own gcsfs."""
+    assert "://" not in str(path), f"etils was left to open {path}"
+    return _ETILS_BACKEND.fget(path)
 
 
 @pytest.fixture(scope="session")
@@ -19,5 +29,6 @@ def bucket(bucket_server, monkeypatch):
     """An empty bucket with no faults. In this process, gcsfs retries without waiting."""
     hurried = types.SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: asyncio.sleep(0)})
     monkeypatch.setattr("gcsfs.retry.asyncio", hurried)
+    monkeypatch.setattr(gpath._GPath, "_backend", only_local_backend)
     bucket_server.reset()
     return bucket_server

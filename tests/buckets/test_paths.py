@@ -27,6 +27,7 @@ def test_a_bucket_and_a_disk_agree_after_the_same_changes(bucket, tmp_path):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             files.write_whole(root / name, content)
         (root / "a/4").rename(root / "b/4.1")
+        (root / "b/x").copy(root / "b/copy")
         (root / "a/lr=[1]").rmtree()
         (root / "none").rmtree(missing_ok=True)
         with pytest.raises(FileNotFoundError, match=f"{root}/none"):

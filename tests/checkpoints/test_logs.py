@@ -123,7 +123,8 @@ for path in sorted(pathlib.Path("wandb").glob("offline-run-*/*.wandb")):
         row = {x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item}
         found["wandb"] += [[row["step"], row["train/loss"]]] if row else []
 (name,) = SQLiteStorage.get_runs("synth_flax")
-found["trackio"] = [[x["step"], x["train/loss"]] for x in SQLiteStorage.get_logs("synth_flax", name)]
+rows = SQLiteStorage.get_logs("synth_flax", name)
+found["trackio"] = [[row["step"], row["train/loss"]] for row in rows]
 print(json.dumps(found))
 """
 
