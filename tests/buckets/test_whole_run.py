@@ -20,6 +20,7 @@ from tests.runs import SMALL, logged, train_small, write_text
 pytestmark = [pytest.mark.pod, pytest.mark.usefixtures("devices")]
 PATIENCE = 600
 KEYS = ("model.num_layers=1", "train.checkpoint_every=4", "train.keep_checkpoints=5")
+CONVERSION = ("model.attention=random+dense", "train.steps=2")
 COMMAND = """
 from etils.epath import gpath
 from synth_flax.cli.main import main
@@ -111,7 +112,7 @@ def test_train_kill_resume_on_two_hosts_evaluate_convert_export_and_load(bucket,
     scores = json.loads(finish(start("evaluate", run, "--json", hosts=2)).splitlines()[-1])
     assert scores["loss"] == pytest.approx(expected["loss"], abs=1e-3)
 
-    finish(start("convert", run, converted, "--to", "random+dense", "train.steps=2", hosts=2))
+    finish(start("convert", run, converted, *CONVERSION, hosts=2))
     finish(start("export", converted, exported))
     assert bucket.names("exported") == sorted(f"exported/{name}" for name in EXPORT_FILES)
     model, original = synth_flax.load(exported), synth_flax.load(converted)
