@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from synth_flax.config.building import ConfigSource
     from synth_flax.config.run import Config
     from synth_flax.conversion.converting import Converted
+    from synth_flax.experiment.exporting import Format
     from synth_flax.experiment.trained_model import TrainedModel
     from synth_flax.training.loop import Callback
 
@@ -134,9 +135,17 @@ def compare(
 
 @_root_logger_left_alone()
 def export(
-    model: Path, out: Path, overrides: Iterable[str] = (), *, overwrite: bool = False
+    model: Path,
+    out: Path,
+    overrides: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
+    format: Format = "synth_flax",
 ) -> None:
-    """Writes a model to the folder `out` as safetensors, with its config, tokenizer and a card."""
+    """Writes a model to the folder `out` as safetensors, with its config, tokenizer and a card.
+
+    With `format="transformers"`, the folder is one that `transformers` opens.
+    """
     from synth_flax.experiment import exporting
 
-    exporting.export(os.fspath(model), os.fspath(out), overrides, overwrite)
+    exporting.export(os.fspath(model), os.fspath(out), overrides, overwrite, format)

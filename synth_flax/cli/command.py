@@ -88,10 +88,6 @@ overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE].
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def task_file_option(command: Any) -> Any:
-    return command
-
-
 def config_and_overrides(config: str, overrides: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Where CONFIG is left to its default, click takes the first override for it."""
     if "=" not in config or config.endswith((".yaml", ".yml")):

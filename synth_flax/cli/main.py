@@ -6,8 +6,8 @@ import click
 from tabulate import tabulate
 
 from synth_flax.cli.benchmark import benchmark
-from synth_flax.cli.command import Command
-from synth_flax.cli.inference import evaluate, generate
+from synth_flax.cli.command import Command, echo
+from synth_flax.cli.inference import evaluate, generate, harness
 from synth_flax.cli.models import compare, convert, export, inspect
 from synth_flax.cli.training import plan, prepare, train
 
@@ -22,7 +22,7 @@ def list_names() -> None:
     from synth_flax.tasks.registry import GROUPS, TASKS
 
     def show(title: str, body: str) -> None:
-        click.echo(f"{title}\n{textwrap.indent(body, '  ')}\n")
+        echo(f"{title}\n{textwrap.indent(body, '  ')}\n")
 
     def first_line(text: str | None) -> str:
         return (text or "").partition("\n")[0].removeprefix("# ")
@@ -38,14 +38,14 @@ def list_names() -> None:
     show("Configs", tabulate(configs, tablefmt="plain"))
     models = [(PREFIX + name, description) for name, description in TESTED.items()]
     show(
-        "Pretrained models that are tested (any T5 or GPT-2 can be named)",
+        "Pretrained models that are tested (others of their families can be named too)",
         tabulate(models, tablefmt="plain"),
     )
 
 
 @click.group(
     commands=[
-        *(train, evaluate, generate, compare, inspect, convert, export),
+        *(train, evaluate, generate, harness, compare, inspect, convert, export),
         *(prepare, plan, benchmark, list_names),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

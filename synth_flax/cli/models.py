@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from typing import Any
 
 import click
 from tabulate import tabulate
@@ -44,11 +45,18 @@ def convert(
 @click.argument("out")
 @overrides_argument
 @overwrite_option
-def export(model: str, out: str, overrides: tuple[str, ...], overwrite: bool) -> None:
+@click.option(
+    "--format",
+    type=click.Choice(["synth_flax", "transformers"]),
+    default="synth_flax",
+    show_default=True,
+    help="The library that is to open OUT.",
+)
+def export(model: str, out: str, overrides: tuple[str, ...], **options: Any) -> None:
     """Write MODEL to the folder OUT as safetensors, with its config, tokenizer and a model card."""
     from synth_flax import api
 
-    api.export(model, _folder(out), overrides, overwrite=overwrite)
+    api.export(model, _folder(out), overrides, **options)
     log.info(f"exported to {out}")
 
 
