@@ -42,12 +42,18 @@ from synth_flax.parallel.mesh import MODES, build_mesh, local_rows
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from synth_flax.runs.folder import RunFolder, claimed
-from synth_flax.runs.saved import newest_whole
+from synth_flax.runs.saved import Damaged, newest_whole
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
 from synth_flax.training.loop import Callback, Loop
 from synth_flax.training.step import TrainState, abstract_state, create_state, shardings
-from synth_flax.training.stopping import Diverged, Plateau, StopRequests
+from synth_flax.training.stopping import (
+    EXPLODED_WEIGHT,
+    Diverged,
+    Plateau,
+    StopRequests,
+    largest_weight,
+)
 from synth_flax.transfer.weights import summarise
 
 # Hosts may differ in these keys. For a path, what it holds is compared instead.
@@ -286,11 +292,21 @@ class Trainer:
         if latest_checkpoint(self.config.workdir) is None:
             return f"Nothing was saved. {advice}"
         sound = latest_checkpoint(self.config.workdir, before=sound_step + 1)
+        while sound and self._is_ruined(sound):
+            sound = sound.earlier()
         where = "goes back to the last sound checkpoint" if sound else "starts over"
         return (
             f"{advice} and train.resume_from={sound.step if sound else 0}, which {where} and "
             "moves any later checkpoints to damaged/"
         )
+
+    def _is_ruined(self, checkpoint: Checkpoint) -> bool:
+        """An earlier command may have saved it, so the losses of this one cannot tell."""
+        try:
+            variables = restore_variables(checkpoint, self.step.network, self.mesh)
+        except Damaged:
+            return True
+        return float(largest_weight(variables)) > EXPLODED_WEIGHT
 
 
 def _plateau(resumed: Checkpoint | None) -> Plateau:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from synth_flax.data.encoding import Shape
@@ -140,7 +139,7 @@ class Loop:
     def run(self, state: TrainState, first: int) -> Metrics:
         """Goes on from `first` finished steps, and returns the last scores."""
         config, self._health = self.config, Health(first)
-        self._health.check_weights(first, float(_largest_weight(state)))
+        self._health.check_weights(first, state)
         meter = Meter(self._health)
         bar = progress_bar(
             total=config.steps,
@@ -225,10 +224,9 @@ class Loop:
         return stalled
 
     def _save(self, step: int, state: TrainState, optional: bool = False) -> None:
-        self._health.check_weights(step, float(_largest_weight(state)))
+        self._health.check_weights(step, state)
         # Checkpoints of ruined weights would push the sound ones out of `keep_checkpoints`.
         if optional and self._health.has_exploded(step):
-            log.warning(f"step {step} is not saved, as the loss or the weights have exploded")
             return
         plateau = dataclasses.asdict(self.plateau)
         notes = {"data_place": self.batches.get_state(), "plateau": plateau}
@@ -246,14 +244,6 @@ class Loop:
         elif taken == 1 + self.config.profile_steps:
             jax.block_until_ready(state)
             profiler.close()
-
-
-@jax.jit
-def _largest_weight(state: TrainState) -> jax.Array:
-    """Its magnitude, or infinity if any number in the state is not finite."""
-    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
-    sizes = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(state.variables["params"])]
-    return jnp.where(finite, jnp.array(sizes, jnp.float32).max(), jnp.inf)
 
 
 def _shape(batch: Any) -> Shape:

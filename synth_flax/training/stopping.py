@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import signal
@@ -9,17 +10,21 @@ import threading
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
 from synth_flax.errors import UserError
 from synth_flax.tasks.task import Metrics
+from synth_flax.training.step import TrainState
 
 # In nats for each target. Guessing among a million tokens costs 14.
 EXPLODED_LOSS = 100.0
-# The largest weight has exploded if it grows by this factor between two saves, from at least 100.
-EXPLODED_GROWTH = 100.0
+# The weights have exploded if the largest passes this size, growing by this factor between saves.
+EXPLODED_WEIGHT, EXPLODED_GROWTH = 1e4, 100.0
 # Ruined weights can overflow into a uniform guess, so one ordinary loss is not yet a recovery.
 RECOVERY_STEPS = 100
+
+log = logging.getLogger(__name__)
 
 
 class StopRequests:
@@ -116,19 +121,36 @@ class Health:
 
     def check_step(self, step: int, loss: float, gradient_norm: float) -> None:
         if loss > EXPLODED_LOSS:
-            self._exploded_until = step + RECOVERY_STEPS
+            self._explode(step, f"the loss is {loss:.4g}")
         elif math.isfinite(loss) and not self.has_exploded(step):
             self.sound_step = step - 1
         if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
             symptom = f"the loss is {loss:.4g} and its gradient {gradient_norm:.4g}"
             raise Diverged(step, symptom, self.sound_step)
 
-    def check_weights(self, step: int, largest: float) -> None:
+    def check_weights(self, step: int, state: TrainState) -> None:
+        largest = float(largest_weight(state.variables, state.optimizer))
         if not math.isfinite(largest):
             raise Diverged(step, "the update overflowed the weights", self.sound_step)
-        if largest > EXPLODED_GROWTH * max(self._largest, 100):
-            self._exploded_until = step + RECOVERY_STEPS
+        if largest > max(EXPLODED_WEIGHT, EXPLODED_GROWTH * self._largest):
+            self._explode(step, f"a weight has grown to {largest:.4g}")
         self._largest = largest
 
     def has_exploded(self, step: int) -> bool:
         return step < self._exploded_until
+
+    def _explode(self, step: int, symptom: str) -> None:
+        if not self.has_exploded(step):
+            log.warning(
+                f"{symptom} at step {step}, so the next {RECOVERY_STEPS} steps are not saved. If "
+                "the run does not recover, go back to an earlier step with train.resume_from"
+            )
+        self._exploded_until = step + RECOVERY_STEPS
+
+
+@jax.jit
+def largest_weight(variables: Any, optimizer: Any = None) -> jax.Array:
+    """Its magnitude, or infinity if any number of the variables or the optimizer is not finite."""
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((variables, optimizer))]
+    sizes = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(variables["params"])]
+    return jnp.where(jnp.array(finite).all(), jnp.array(sizes, jnp.float32).max(), jnp.inf)

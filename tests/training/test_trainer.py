@@ -192,10 +192,11 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_the_checkpoint_stays(baseli
     assert snapshot(run / "checkpoints") == before
 
 
-def ruin(run, text, step):
+def ruin(run, text, *steps):
     """A run's last step is always saved, even with weights that are finite but ruined."""
     config = small_config(run, text, *MIXED, *RUINOUS)
-    train(config, [lambda row: row["step"] == step])
+    for step in steps:
+        train(config, [lambda row, step=step: row["step"] == step])
     with pytest.raises(UserError, match="not finite") as error:
         train(config)
     return re.search(r"train\.resume_from=\d+", str(error.value))[0]
@@ -205,7 +206,7 @@ def test_the_way_back_that_the_message_names_works_once_and_deletes_nothing(
     baseline, text, tmp_path
 ):
     run = rewind(baseline, tmp_path / "run")
-    advice = ruin(run, text, step=7)
+    advice = ruin(run, text, 7)
     assert advice == "train.resume_from=6"
     ruined, log = snapshot(run / "checkpoints" / "7"), (run / "metrics.jsonl").read_bytes()
 
@@ -222,8 +223,9 @@ def test_the_way_back_that_the_message_names_works_once_and_deletes_nothing(
     assert snapshot(run) == before
 
 
-def test_a_run_that_was_ruined_from_its_first_step_starts_over(baseline, text, tmp_path):
-    train_small(tmp_path, text, *MIXED, ruin(tmp_path, text, step=1))
+def test_a_run_whose_checkpoints_are_all_ruined_starts_over(baseline, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_evaluate", lambda *_, **__: {"loss": 1.0})
+    train_small(tmp_path, text, *MIXED, ruin(tmp_path, text, 1, 2))
     assert logged(tmp_path) == logged(baseline) and (tmp_path / "damaged" / "1.1").is_dir()
 
 
