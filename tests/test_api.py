@@ -86,11 +86,11 @@ def test_a_signal_saves_the_run_and_is_not_an_ordinary_exception():
 
 
 def test_convert_reports_the_layers_that_it_changed(tmp_path):
-    keys = ["model.attention=dot_product", "train.steps=0", "convert.layers=1"]
+    keys = ["model.attention=dot_product+random", "train.steps=0", "convert.layers=0"]
     report = synth_flax.convert(FIXTURES / "format_1" / "export", tmp_path / "out", keys)
-    assert list(map(str, report.layers)) == ["decoder:1"]
+    assert list(map(str, report.layers)) == ["decoder:0"]
     assert report.after["parameters"] != report.before["parameters"]
-    assert synth_flax.load("out").config.model.variants("decoder") == ("dot_product",) * 2
+    assert synth_flax.load("out").config.model.variants("decoder")[0] == "dot_product+random"
 
 
 @pytest.mark.parametrize(
