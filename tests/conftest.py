@@ -1,4 +1,3 @@
-import logging
 import os
 
 # Before any import of JAX or TFDS, whose defaults look for cloud services.
@@ -12,6 +11,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 from pathlib import Path
 
 import pytest
+
+from tests.buckets.fixtures import bucket, bucket_server  # noqa: F401
 
 
 def pytest_itemcollected(item):
@@ -30,15 +31,6 @@ def shared_data():
 def cache_folder(tmp_path_factory):
     """Tokens and compiled programs stay out of the home folder, and are shared by the tests."""
     os.environ["SYNTH_FLAX_CACHE"] = str(tmp_path_factory.getbasetemp() / "cache")
-
-
-@pytest.fixture(autouse=True)
-def plain_logging():
-    """A command takes the logger over, which would change what `caplog` hears in later tests."""
-    yield
-    logger = logging.getLogger("synth_flax")
-    logger.handlers, logger.propagate = [], True
-    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Synthesizer attention in float64 NumPy, one sequence and one head at a time.
 
-It follows the formulas of Tay et al. (2020), and shares nothing with the package but the names of
-parameters. A new variant needs its formula in `LOGITS`, and its size in `parameter_count`.
+It follows the formulas of Tay et al. (2020) and Wu et al. (2019), and shares nothing with the
+package but the names of parameters. A new variant needs its formula in `LOGITS`, and its size in
+`parameter_count`.
 """
 
 import itertools
@@ -9,7 +10,7 @@ import math
 
 import numpy as np
 
-IGNORE_INPUT = {"random", "fixed_random", "factorized_random"}
+IGNORE_INPUT = {"random", "fixed_random", "factorized_random", "local_random"}
 
 # The least distance in each of T5's buckets (32 of them, up to a distance of 128).
 T5_ONE_WAY = [*range(16), 16, 19, 21, 24, 27, 31, 35, 40, 46, 52, 59, 67, 77, 87, 99, 113]
@@ -24,8 +25,25 @@ def _hidden(weights, head, x):
     return np.maximum(_linear(weights["hidden"], head, x), 0)
 
 
+def _group(layer, head):
+    return head // (layer.num_heads // (layer.num_kv_heads or layer.num_heads))
+
+
+def _rotated(side):
+    half = side.shape[1] // 2
+    angles = np.outer(np.arange(len(side)), 10_000 ** (-np.arange(half) / half))
+    turned = (side[:, :half] + 1j * side[:, half : 2 * half]) * np.exp(1j * angles)
+    return np.hstack([turned.real, turned.imag, side[:, 2 * half :]])
+
+
 def _dot_product(layer, weights, head, x):
-    query, key = _linear(weights["query"], head, x), _linear(weights["key"], head, x)
+    def side(name, head):
+        y = _linear(weights[name], head, x)
+        if layer.query_key_norm:
+            y = y / np.sqrt((y**2).mean(1, keepdims=True) + 1e-6) * weights[f"{name}_norm"]["scale"]
+        return _rotated(y) if layer.rotary else y
+
+    query, key = side("query", head), side("key", _group(layer, head))
     return query @ key.T / (math.sqrt(query.shape[1]) if layer.scale_logits else 1)
 
 
@@ -48,7 +66,42 @@ def _factorized_random(layer, weights, head, x):
     return (weights["query_table"][head] @ weights["key_table"][head].T)[: len(x), : len(x)]
 
 
+def _reached(layer, length):
+    queries, keys = np.indices((length, length))
+    return (np.abs(queries - keys) < layer.window) | (keys < layer.sinks)
+
+
+def _by_distance(layer, rows):
+    """Spells out each query's entries: one for each distance, and then one for each sink."""
+    logits, least = np.zeros((len(rows), len(rows))), 0 if layer.causal else 1 - layer.window
+    for i, j in np.ndindex(logits.shape):
+        if least <= i - j < layer.window:
+            logits[i, j] = rows[i, i - j - least]
+        elif j < layer.sinks:
+            logits[i, j] = rows[i, layer.window - least + j]
+    return logits
+
+
+def _local_random(layer, weights, head, x):
+    return _by_distance(layer, np.tile(weights["table"][head], (len(x), 1)))
+
+
+def _local_dense(layer, weights, head, x):
+    return _by_distance(layer, _linear(weights, head, _hidden(weights, head, x)))
+
+
+def _local_dot_product(layer, weights, head, x):
+    return _dot_product(layer, weights, head, x) * _reached(layer, len(x))
+
+
+def is_windowed(layer):
+    return all(part.startswith("local_") for part in layer.variant.split("+"))
+
+
 LOGITS = {
+    "local_random": _local_random,
+    "local_dense": _local_dense,
+    "local_dot_product": _local_dot_product,
     "dot_product": _dot_product,
     "dense": _dense,
     "factorized_dense": _factorized_dense,
@@ -58,7 +111,7 @@ LOGITS = {
 }
 
 
-def parameter_count(variant, width, heads, max_length, rank, factors):
+def parameter_count(variant, width, heads, max_length, rank, factors, entries):
     """The trained parameters behind one variant's logits: the paper's count, plus biases."""
     return {
         "dot_product": 2 * width**2,
@@ -67,6 +120,9 @@ def parameter_count(variant, width, heads, max_length, rank, factors):
         "random": heads * max_length**2,
         "fixed_random": 0,
         "factorized_random": heads * 2 * max_length * rank,
+        "local_random": heads * entries,
+        "local_dense": width**2 + width * entries + width + heads * entries,
+        "local_dot_product": 2 * width**2,
     }[variant]
 
 
@@ -104,13 +160,31 @@ def _logits(layer, variables, head, x):
     return np.tensordot(alpha, parts, 1) + _position_bias(layer, variables["params"], head, len(x))
 
 
-def _one_sequence(layer, variables, x, valid, dropout):
-    params = variables["params"]
-    visible = valid & (np.tri(len(x), dtype=bool) if layer.causal else True)
+def _kept(layer, dropout, head, span):
+    """A windowed layer's pattern is a band from the first key to the last, and then the sinks."""
+    if dropout is None:
+        return 1
+    if not is_windowed(layer):
+        return dropout[head, span, span]
+    near, sinks = np.split(dropout[head, span], [dropout.shape[2] - layer.sinks], axis=1)
+    return _by_distance(layer, np.hstack([near[:, ::-1], sinks]))
+
+
+def weights(layer, variables, x, valid=True, allowed=True, bias=0):
+    """`[heads, length, length]` for one sequence."""
+    variables, x = _float64(variables), _float64(x)
+    visible = valid & allowed & (np.tri(len(x), dtype=bool) if layer.causal else True)
+    visible = visible & (_reached(layer, len(x)) if is_windowed(layer) else True)
+    logits = np.array([_logits(layer, variables, head, x) for head in range(layer.num_heads)])
+    return _softmax(logits + bias, np.broadcast_to(visible, logits.shape))
+
+
+def output(layer, variables, x, weights):
+    params, x = _float64(variables["params"]), _float64(x)
     y = np.zeros(x.shape) + params["output"].get("bias", 0)
     for head in range(layer.num_heads):
-        weights = _softmax(_logits(layer, variables, head, x), visible) * dropout[head]
-        y += weights @ _linear(params["value"], head, x) @ params["output"]["kernel"][head]
+        values = _linear(params["value"], _group(layer, head), x)
+        y += weights[head] @ values @ params["output"]["kernel"][head]
     return y
 
 
@@ -121,19 +195,18 @@ def _float64(tree):
 
 
 def attention(layer, variables, x, valid=None, segment_ids=None, dropout=None):
-    """What `layer` should give. `dropout`, [heads, length, length], multiplies the weights."""
+    """What `layer` should give. `dropout` is the layer's pattern, which multiplies the weights."""
     variables, x = _float64(variables), _float64(x)
     batch, length, _ = x.shape
     valid = np.ones((batch, length), bool) if valid is None else valid
     segment_ids = np.ones((batch, length), int) if segment_ids is None else segment_ids
-    dropout = np.ones((layer.num_heads, length, length)) if dropout is None else dropout
     y = np.empty(x.shape)
     for row in range(batch):
         span = slice(0, 0)
         for segment, tokens in itertools.groupby(segment_ids[row]):
             span = slice(span.stop, span.stop + len(list(tokens)))
             keys = valid[row, span] & (segment != 0)
-            y[row, span] = _one_sequence(
-                layer, variables, x[row, span], keys, dropout[:, span, span]
-            )
+            own = weights(layer, variables, x[row, span], keys)
+            kept = [own[head] * _kept(layer, dropout, head, span) for head in range(len(own))]
+            y[row, span] = output(layer, variables, x[row, span], kept)
     return y

@@ -50,8 +50,9 @@ def attend_in_bands(
     softmax: Softmax,
     tiling: Tiling,
 ) -> jax.Array:
+    """Grouped keys and values must already be repeated for each head."""
     queries, keys, values = _swap_heads((operands.queries, operands.keys, values))
-    inputs = _Inputs(Operands(queries, keys, operands.table), values, mask, dropout)
+    inputs = _Inputs(operands._replace(queries=queries, keys=keys), values, mask, dropout)
     return _swap_heads(_attend(softmax, tiling, inputs))
 
 
@@ -87,25 +88,32 @@ def _backward(
         operands, values = _own_inputs(heads, inputs)
 
         def add_tile(tile: Tile, parts: _Gradients) -> _Gradients:
-            (d_queries, d_keys, d_table), d_values = parts
+            (d_queries, d_keys, d_table, *d_by_distance), d_values = parts
             features, pull_back = jax.vjp(feature_logits, *tile.features(operands))
-            logits = tile.with_table(features, operands.table)
+            by_distance, pull_back_distances = jax.vjp(
+                tile.by_distance, operands.offsets, operands.local
+            )
+            logits = tile.with_table(features, operands.table) + by_distance
             weighted = softmax(tile, logits, inputs.values, inputs.dropout)
             d_logits, d_value = weighted.gradients(output, d_output)
             d_query, d_key = pull_back(_sum_to(d_logits, features.shape))
             d_keys, d_values = jax.tree.map(_add_to_first, (d_keys, d_values), (d_key, d_value))
             d_table = None if d_table is None else tile.write_table(d_table, d_logits)
-            return Operands(tile.queries.write(d_queries, d_query), d_keys, d_table), d_values
+            d_own = pull_back_distances(_sum_to(d_logits, by_distance.shape))
+            d_by_distance = jax.tree.map(jnp.add, d_by_distance, list(d_own))
+            d_queries = tile.queries.write(d_queries, d_query)
+            return Operands(d_queries, d_keys, d_table, *d_by_distance), d_values
 
-        (d_queries, d_keys, d_table), d_values = gradients
+        d_operands, d_values = gradients
         own = (operands.queries, operands.keys, values)
         zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), own)
-        start = Operands(zeros[0], zeros[1], d_table), zeros[2]
+        start = d_operands._replace(queries=zeros[0], keys=zeros[1]), zeros[2]
         parts, value_part = _fold_tiles(tiling, inputs, heads, add_tile, start)
         d_queries, d_keys, d_values = heads.write(
-            (d_queries, d_keys, d_values), _swap_heads((parts.queries, parts.keys, value_part))
+            (d_operands.queries, d_operands.keys, d_values),
+            _swap_heads((parts.queries, parts.keys, value_part)),
         )
-        return Operands(d_queries, d_keys, parts.table), d_values
+        return parts._replace(queries=d_queries, keys=d_keys), d_values
 
     zeros = jax.tree.map(jnp.zeros_like, (inputs.operands, inputs.values))
     d_operands, d_values = _fold_spans(0, inputs.values.shape[2], tiling.heads, add_heads, zeros)
@@ -155,9 +163,11 @@ def _swap_heads(tree: Tree) -> Tree:
 
 def _own_inputs(heads: Span, inputs: _Inputs) -> tuple[Operands, jax.Array]:
     """The features and values of some heads. The table stays whole, as a part would be a copy."""
-    queries, keys, table = inputs.operands
-    queries, keys, values = _swap_heads(heads.read((queries, keys, inputs.values)))
-    return Operands(queries, keys, table), values
+    operands = inputs.operands
+    queries, keys, values = _swap_heads(
+        heads.read((operands.queries, operands.keys, inputs.values))
+    )
+    return operands._replace(queries=queries, keys=keys), values
 
 
 def _add_to_first(total: jax.Array, part: jax.Array) -> jax.Array:

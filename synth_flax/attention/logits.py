@@ -1,5 +1,9 @@
 """How a synthesizer describes its logits without computing them."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import jax
 from flax import struct
 
@@ -9,10 +13,14 @@ class Features:
     """Logits `query[i] · key[j]`.
 
     Each side is made from the tokens, `[B, H, L, F]`, or belongs to the positions, `[H, N, F]`.
+    Keys made from the tokens may be grouped, with fewer heads than the queries.
     """
 
     query: jax.Array
     key: jax.Array
+
+
+Terms = tuple[tuple[Features, ...], ...]
 
 
 def by_position(side: jax.Array) -> bool:
@@ -20,27 +28,63 @@ def by_position(side: jax.Array) -> bool:
 
 
 @struct.dataclass
+class Local:
+    """Logits for the keys in a query's window and for the sinks. They are zero for other keys.
+
+    Attributes:
+      window: a key is in the window if it is less than this far from the query.
+      sinks: how many tokens at the start of a segment every query reaches.
+      band: `[B or 1, H, L or 1, S]`, for the keys in the window from first to last. The query
+        itself is entry `window - 1`, where a causal band ends.
+      at_sinks: `[B or 1, H, L or 1, sinks]`, for the sinks that are outside the window.
+      terms: dot products of features made from the tokens.
+    """
+
+    window: int = struct.field(pytree_node=False)
+    sinks: int = struct.field(pytree_node=False)
+    band: jax.Array | None = None
+    at_sinks: jax.Array | None = None
+    terms: Terms = ()
+
+    def __add__(self, other: "Local") -> "Local":
+        band = add_optional(self.band, other.band)
+        at_sinks = add_optional(self.at_sinks, other.at_sinks)
+        return Local(self.window, self.sinks, band, at_sinks, self.terms + other.terms)
+
+    @property
+    def ignores_input(self) -> bool:
+        return not self.terms and self.band is not None and self.band.shape[::2] == (1, 1)
+
+
+@struct.dataclass
 class Logits:
-    """The sum of any of three forms.
+    """The sum of any of these forms.
 
     Attributes:
       table: `[H, N, N]`, by the positions of query and key.
       offsets: `[H, 2N - 1]`, by key position minus query position, from `1 - N`.
       terms: each is the elementwise product of its factors; most have a single factor.
+      whole: `[B, H, L, L]`, spelled out. Only the slow path can apply it.
+      local: what the local variants describe.
     """
 
     table: jax.Array | None = None
     offsets: jax.Array | None = None
-    terms: tuple[tuple[Features, ...], ...] = ()
+    terms: Terms = ()
+    whole: jax.Array | None = None
+    local: Local | None = None
 
     @property
     def ignores_input(self) -> bool:
+        if self.whole is not None or not (self.local is None or self.local.ignores_input):
+            return False
         return all(by_position(side) for side in jax.tree.leaves(self.terms))
 
     @property
     def token_keys(self) -> tuple[jax.Array, ...]:
         """The keys made from tokens: all that decoding must remember besides the values."""
-        keys = (factor.key for term in self.terms for factor in term)
+        terms = self.terms + (self.local.terms if self.local else ())
+        keys = (factor.key for term in terms for factor in term)
         return tuple(key for key in keys if not by_position(key))
 
     def with_token_keys(self, keys: tuple[jax.Array, ...]) -> "Logits":
@@ -49,28 +93,56 @@ class Logits:
         def swap(factor: Features) -> Features:
             return factor if by_position(factor.key) else Features(factor.query, next(remaining))
 
-        terms = tuple(tuple(swap(factor) for factor in term) for term in self.terms)
-        return Logits(self.table, self.offsets, terms)
+        return self.map_features(swap)
+
+    def map_features(self, function: Callable[[Features], Features]) -> "Logits":
+        return self._map_terms(lambda term: tuple(map(function, term)))
 
     def scaled(self, weight: jax.Array) -> "Logits":
-        def scale(array: jax.Array) -> jax.Array:
-            return (array * weight).astype(array.dtype)
+        def scale(node: Any) -> Any:
+            return node if isinstance(node, Features) else (node * weight).astype(node.dtype)
 
-        table, offsets = jax.tree.map(scale, (self.table, self.offsets))
-        terms = tuple(
-            (Features(scale(first.query), first.key), *rest) for first, *rest in self.terms
-        )
-        return Logits(table, offsets, terms)
+        def scale_first_query(term: tuple[Features, ...]) -> tuple[Features, ...]:
+            return (Features(scale(term[0].query), term[0].key), *term[1:])
+
+        arrays_scaled = jax.tree.map(scale, self, is_leaf=lambda node: isinstance(node, Features))
+        return arrays_scaled._map_terms(scale_first_query)
 
     def __add__(self, other: "Logits") -> "Logits":
+        both_local = self.local and other.local and self.local + other.local
         return Logits(
             add_optional(self.table, other.table),
-            add_optional(self.offsets, other.offsets),
+            _add_offsets(self.offsets, other.offsets),
             self.terms + other.terms,
+            add_optional(self.whole, other.whole),
+            both_local or self.local or other.local,
         )
+
+    def _map_terms(
+        self, function: Callable[[tuple[Features, ...]], tuple[Features, ...]]
+    ) -> "Logits":
+        terms = tuple(map(function, self.terms))
+        local = self.local and dataclasses.replace(
+            self.local, terms=tuple(map(function, self.local.terms))
+        )
+        return dataclasses.replace(self, terms=terms, local=local)
 
 
 def add_optional(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     if first is None or second is None:
         return second if first is None else first
     return first + second
+
+
+def _add_offsets(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    """A position bias may reach farther than a variant's offsets, and is then cut to theirs."""
+    if first is None or second is None:
+        return add_optional(first, second)
+    reach = min(first.shape[1], second.shape[1]) // 2 + 1
+    return offsets_within(first, reach) + offsets_within(second, reach)
+
+
+def offsets_within(offsets: jax.Array, reach: int) -> jax.Array:
+    """The `2 * reach - 1` offsets of the keys that are less than `reach` from the query."""
+    zero = offsets.shape[-1] // 2
+    return offsets[..., zero - reach + 1 : zero + reach]

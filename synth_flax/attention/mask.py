@@ -15,11 +15,15 @@ class Mask:
         causal: whether later keys are hidden.
         valid: `[B, L]`, false at hidden keys.
         starts: in packed rows, `[B, L]`, the index at which each token's segment starts.
+        window: if set, keys this far from the query or farther are hidden, unless they are sinks.
+        sinks: how many tokens at the start of a segment no window hides.
     """
 
     causal: bool = struct.field(pytree_node=False)
     valid: jax.Array | None = None
     starts: jax.Array | None = None
+    window: int | None = struct.field(pytree_node=False, default=None)
+    sinks: int = struct.field(pytree_node=False, default=0)
 
     @classmethod
     def create(
@@ -53,16 +57,30 @@ class Mask:
         if self.starts is not None:
             starts = self.starts[rows]
             conditions.append(starts[:, queries, None] == starts[:, None, keys])
+        if self.window is not None:
+            positions = keys[None] if self.starts is None else keys - self.starts[rows][:, keys]
+            near = abs(keys - queries[:, None]) < self.window
+            conditions.append(near | (positions < self.sinks)[:, None])
         return [condition[:, None] for condition in conditions]
 
     def sees_a_key(self) -> jax.Array | None:
         """`[B, L]`, false for queries whose every key is hidden; None if there can be none."""
         if self.valid is None:
             return None
-        index = jnp.arange(self.valid.shape[1])
+        length = self.valid.shape[1]
+        index, window = jnp.arange(length), self.window or length
         starts = jnp.zeros(self.valid.shape, int) if self.starts is None else self.starts
-        earlier = jax.lax.cummax(jnp.where(self.valid, index, -1), axis=1) >= starts
-        if self.causal:
-            return earlier
-        next_segment = jax.lax.cummin(jnp.where(self.valid, starts, index.size), 1, reverse=True)
-        return earlier | (next_segment == starts)
+
+        def nearest_is_seen(keys: jax.Array, reach: int) -> jax.Array:
+            before = jax.lax.cummax(jnp.where(keys, index, -1), axis=1)
+            seen = (before >= starts) & (index - before < reach)
+            if self.causal:
+                return seen
+            after = jax.lax.cummin(jnp.where(keys, index, length), 1, reverse=True)
+            its_start = jax.lax.cummin(jnp.where(keys, starts, length), 1, reverse=True)
+            return seen | ((its_start == starts) & (after - index < reach))
+
+        sees = nearest_is_seen(self.valid, window)
+        if self.sinks:
+            sees |= nearest_is_seen(self.valid & (index - starts < self.sinks), length)
+        return sees

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from synth_flax import mesh_axes
-from synth_flax.attention.logits import Features, Logits, add_optional, by_position
+from synth_flax.attention.logits import Local, Logits, Terms, by_position, offsets_within
 
 Sides = tuple[tuple[jax.Array, ...], ...]
 
@@ -20,11 +20,23 @@ class Operands(NamedTuple):
     Attributes:
         queries, keys: by term and factor, `[B, H, L, F]`; B is 1 where the batch shares them.
         table: `[H, L, L]`, by position.
+        offsets: `[1, H, 1, 2L - 1]`, by distance. Only a tile of them is ever spelled out.
+        local: what the local parts describe. A tile takes it with its dot products multiplied out.
     """
 
     queries: Sides
     keys: Sides
-    table: jax.Array | None
+    table: jax.Array | None = None
+    offsets: jax.Array | None = None
+    local: Local | None = None
+
+    @property
+    def num_heads(self) -> int:
+        return max(array.shape[-3] for array in jax.tree.leaves(self))
+
+    @property
+    def has_only_features(self) -> bool:
+        return self.table is None and self.offsets is None and self.local is None
 
 
 def matmul(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
@@ -39,15 +51,38 @@ def feature_logits(queries: Sides, keys: Sides) -> jax.Array:
     """Multiplies the terms out, to a float32 array that broadcasts to `[B, H, Q, K]`."""
 
     def factor(query: jax.Array, key: jax.Array) -> jax.Array:
+        if key.shape[1] < query.shape[1]:
+            grouped = factor(by_group(query, key.shape[1]), key)
+            return grouped.reshape(len(grouped), *query.shape[1:3], -1)
         if key.shape[:2] == (1, 1):  # As one plain product, which needs no transposing.
             rows = matmul("mf,kf->mk", query.reshape(-1, query.shape[-1]), key[0, 0])
             return rows.reshape(*query.shape[:3], -1)
+        if query.shape[0] == 1 < key.shape[0]:
+            return matmul("hqf,bhkf->bhqk", query[0], key)
         if key.shape[0] == 1:
             return matmul("bhqf,hkf->bhqk", query, key[0])
         return matmul("bhqf,bhkf->bhqk", query, key)
 
     terms = [functools.reduce(operator.mul, term) for term in jax.tree.map(factor, queries, keys)]
     return functools.reduce(operator.add, terms) if terms else jnp.zeros((1, 1, 1, 1))
+
+
+def by_group(array_BxHxQxF: jax.Array, groups: int) -> jax.Array:
+    """Treats the heads of a group as more queries, so that its keys need not be copied."""
+    return array_BxHxQxF.reshape(len(array_BxHxQxF), groups, -1, array_BxHxQxF.shape[-1])
+
+
+def mix_values(weights_BxHxQxK: jax.Array, values_BxGxKxD: jax.Array) -> jax.Array:
+    batch, groups, _, size = values_BxGxKxD.shape
+    weights = jnp.broadcast_to(weights_BxHxQxK, (batch, *weights_BxHxQxK.shape[1:]))
+    grouped = by_group(weights, groups).astype(values_BxGxKxD.dtype)
+    mixed = matmul("bgqk,bgkd->bgqd", grouped, values_BxGxKxD)
+    return mixed.reshape(*weights.shape[:3], size).astype(values_BxGxKxD.dtype)
+
+
+def for_each_head(grouped_BxGxLxF: jax.Array, heads: int) -> jax.Array:
+    groups = grouped_BxGxLxF.shape[1]
+    return grouped_BxGxLxF if groups == heads else jnp.repeat(grouped_BxGxLxF, heads // groups, 1)
 
 
 def at_positions(side: jax.Array, positions_BxL: jax.Array) -> jax.Array:
@@ -59,7 +94,7 @@ def at_indices(side: jax.Array, length: int) -> jax.Array:
 
 
 def place_terms(
-    terms: tuple[tuple[Features, ...], ...],
+    terms: Terms,
     place_query: Callable[[jax.Array], jax.Array],
     place_key: Callable[[jax.Array], jax.Array],
 ) -> tuple[Sides, Sides]:
@@ -78,25 +113,51 @@ def place(logits: Logits, length: int, positions_BxL: jax.Array | None) -> Opera
         return at_positions(side, positions_BxL)
 
     queries, keys = place_terms(logits.terms, place_side, place_side)
-    table = add_optional(
-        None if logits.table is None else logits.table[:, :length, :length],
-        None if logits.offsets is None else _table_of_offsets(logits.offsets, length),
-    )
-    return Operands(_join_plain_terms(queries), _join_plain_terms(keys), table)
+    queries, keys = _join_plain_terms(queries), _join_plain_terms(keys)
+    table = None if logits.table is None else logits.table[:, :length, :length]
+    offsets = None if logits.offsets is None else offsets_within(logits.offsets, length)
+    if offsets is None:
+        return Operands(queries, keys, table, None, logits.local)
+    if table is None:
+        return Operands(queries, keys, None, offsets[None, :, None], logits.local)
+    return Operands(queries, keys, table + toeplitz(offsets[:, None], length), None, logits.local)
 
 
 def _join_plain_terms(sides: Sides) -> Sides:
     plain = [term[0] for term in sides if len(term) == 1]
     if len(plain) < 2:
         return sides
-    batch = max(side.shape[0] for side in plain)
+    batch, heads = (max(side.shape[axis] for side in plain) for axis in (0, 1))
+    plain = [for_each_head(side, heads) for side in plain]
     joined = jnp.concatenate([jnp.broadcast_to(s, (batch, *s.shape[1:])) for s in plain], axis=-1)
     return ((joined,), *(term for term in sides if len(term) > 1))
 
 
-def _table_of_offsets(offsets: jax.Array, length: int) -> jax.Array:
-    """Skews by reshaping, since a gather's gradient would be a slow scatter."""
-    heads, zero = offsets.shape[0], offsets.shape[1] // 2
-    row = jnp.pad(offsets[:, zero - length + 1 : zero + length], ((0, 0), (0, 1)))
-    repeated = jnp.tile(row, (1, length))[:, : length * (2 * length - 1)]
-    return repeated.reshape(heads, length, 2 * length - 1)[:, :, length - 1 :]
+def skew(rows_QxS: jax.Array) -> jax.Array:
+    """Moves row q right by q, to `[..., Q, Q + S - 1]` with zeros around.
+
+    It pads and reshapes, since a gather's gradient would be a slow scatter.
+    """
+    *outer, count, size = rows_QxS.shape
+    flat = pad_axis(rows_QxS, -1, 0, count).reshape(*outer, -1)
+    return flat[..., :-count].reshape(*outer, count, count + size - 1)
+
+
+def unskew(block_QxK: jax.Array) -> jax.Array:
+    """The inverse of `skew`: the `K - Q + 1` entries of each row from its diagonal on."""
+    *outer, count, size = block_QxK.shape
+    flat = pad_axis(block_QxK.reshape(*outer, -1), -1, 0, count)
+    return flat.reshape(*outer, count, size + 1)[..., : size - count + 1]
+
+
+def toeplitz(offsets_1xS: jax.Array, queries: int) -> jax.Array:
+    """`[..., Q, S - Q + 1]`, whose entry for query q and key k is offset `k - q + Q - 1`."""
+    *outer, _, size = offsets_1xS.shape
+    return skew(jnp.broadcast_to(offsets_1xS, (*outer, queries, size)))[..., queries - 1 : size]
+
+
+def pad_axis(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
+    """Pads with zeros. A negative amount crops."""
+    amounts = [(0, 0, 0)] * array.ndim
+    amounts[axis] = (before, after, 0)
+    return jax.lax.pad(array, jnp.zeros((), array.dtype), amounts)

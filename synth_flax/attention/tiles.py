@@ -5,8 +5,17 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from synth_flax.attention.logits import Local
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import Operands, Sides, feature_logits, matmul
+from synth_flax.attention.operands import (
+    Operands,
+    Sides,
+    feature_logits,
+    mix_values,
+    pad_axis,
+    skew,
+    toeplitz,
+)
 
 # Finite, so that a query with no visible key never computes inf - inf.
 HIDDEN = float(jnp.finfo(jnp.float32).min)
@@ -122,8 +131,39 @@ class Tile(NamedTuple):
         corner = (self._heads(len(table)).start, self.queries.start, self.keys.start)
         return jax.lax.dynamic_update_slice(table, part_BxHxQxK.sum(0), corner)
 
+    def by_distance(self, offsets: jax.Array | None, local: Local | None) -> jax.Array:
+        """The logits that depend on distance, which packing does not change within a segment."""
+        queries, keys, logits = self.queries, self.keys, jnp.zeros((1, 1, 1, 1))
+        if offsets is not None:
+            first = offsets.shape[-1] // 2 + keys.start - (queries.start + queries.size - 1)
+            reached = Span(first, queries.size + keys.size - 1).read(self._own(offsets), 3)
+            logits += toeplitz(reached, queries.size)
+        if local is None or local.band is None:
+            return logits
+        band = self._own(local.band)
+        band = skew(jnp.broadcast_to(band, (*band.shape[:2], queries.size, band.shape[3])))
+        first = keys.size + local.window - 1 + keys.start - queries.start
+        logits += Span(first, keys.size).read(pad_axis(band, 3, keys.size, keys.size), 3)
+        if local.at_sinks is None:
+            return logits
+        positions = keys.indices[None]
+        if self.mask.positions is not None:
+            positions = self.rows.read(keys.read(self.mask.positions, 1), 0)
+        is_sink = jax.nn.one_hot(positions, local.sinks)[:, None]
+        at_sinks = (self._own(local.at_sinks)[:, :, :, None] * is_sink[:, :, None]).sum(-1)
+        return logits + at_sinks * (abs(keys.indices - queries.indices[:, None]) >= local.window)
+
     def logits(self, operands: Operands) -> jax.Array:
-        return self.with_table(feature_logits(*self.features(operands)), operands.table)
+        logits = self.with_table(feature_logits(*self.features(operands)), operands.table)
+        return logits + self.by_distance(operands.offsets, operands.local)
+
+    def _own(self, array_BxHxLxS: jax.Array) -> jax.Array:
+        """The tile's rows, heads and queries, along each axis that is not broadcast."""
+        spans = (self.rows, self._heads(array_BxHxLxS.shape[1]), self.queries)
+        for axis, span in enumerate(spans):
+            if array_BxHxLxS.shape[axis] > 1:
+                array_BxHxLxS = span.read(array_BxHxLxS, axis)
+        return array_BxHxLxS
 
     def _heads(self, count: int) -> Span:
         return self.heads or Span(0, count)
@@ -146,10 +186,7 @@ def attend_whole(
     operands: Operands, values: jax.Array, mask: Mask, dropout: jax.Array | None
 ) -> jax.Array:
     """Computes one tile of everything, which is quickest for short inputs."""
-    batch, heads, length, _ = values.shape
+    batch, _, length, _ = values.shape
     tile = Tile(Span(0, batch), Span(0, length), Span(0, length), mask)
     weights = masked_softmax(tile.logits(operands), tile.visible())
-    if dropout is not None:
-        weights *= dropout
-    weights = jnp.broadcast_to(weights, (batch, heads, length, length)).astype(values.dtype)
-    return matmul("bhqk,bhkd->bhqd", weights, values).astype(values.dtype)
+    return mix_values(weights if dropout is None else weights * dropout, values)

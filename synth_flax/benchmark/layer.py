@@ -20,7 +20,6 @@ from synth_flax.models.flops import attention_flops
 from synth_flax.models.parameters import Path, map_parameters, tensor_axis
 from synth_flax.models.shapes import size_in_bytes
 from synth_flax.parallel.mesh import by_rows, weight_sharding
-from synth_flax.synthesizers.base import LayerSpec
 
 Apply = Callable[[Any, jax.Array, Masks], Any]
 
@@ -45,10 +44,13 @@ class LayerBenchmark:
         entries = {name: peers[name](point) for name in self.peers}
         return entries | {name: self._synthesizer(name, point) for name in self.variants}
 
-    def _synthesizer(self, variant: str, point: Point) -> Entry:
-        layer = SynthesizerAttention(
+    def _layer(self, variant: str, point: Point) -> SynthesizerAttention:
+        return SynthesizerAttention(
             variant, self.heads, point.length, self.causal, kernel=self.kernel
         )
+
+    def _synthesizer(self, variant: str, point: Point) -> Entry:
+        layer = self._layer(variant, point)
         facts = {}
         if self.causal:
             x = jax.ShapeDtypeStruct((point.batch, point.length, self.width), point.dtype)
@@ -107,9 +109,8 @@ class LayerBenchmark:
         return self._entry(program, "dot_product", point)
 
     def _entry(self, case: Any, variant: str, point: Point, **facts: Any) -> Entry:
-        head_dim, rank = self.width // self.heads, SynthesizerAttention.rank
-        spec = LayerSpec(self.width, self.heads, head_dim, point.length, rank)
-        flops = attention_flops(variant, spec, point.batch, point.length, self.causal)
+        mixture = self._layer(variant, point).mixture(self.width, point.dtype)
+        flops = attention_flops(mixture, point.batch, point.length)
         return Entry(case, point.batch * point.length, flops, facts=facts)
 
     def _case(

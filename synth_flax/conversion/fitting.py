@@ -13,17 +13,13 @@ from flax.traverse_util import flatten_dict
 
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
 from synth_flax.models.parameters import Path
-from synth_flax.synthesizers.base import TABLE
-from synth_flax.synthesizers.factorized_dense import factor_sizes
-from synth_flax.synthesizers.random import CONSTANTS
-from synth_flax.transfer.lengths import resize
-from synth_flax.transfer.weights import Flat, Recipe, scale_parts
+from synth_flax.synthesizers.registry import Options
+from synth_flax.transfer.weights import Flat, inherited_parts, part_weights, scale_parts
 
 # An entry that fewer examples reach is made up to this many from others at its distance.
 ENOUGH_EXAMPLES = 4
 LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
-WHOLE_TABLES = {"random": "params", "fixed_random": CONSTANTS}
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
@@ -65,15 +61,18 @@ class LayerFit:
 
     def __call__(self, taught: Weights, start: Weights, inputs: Sequence[LayerInput]) -> Flat:
         """`start` has the parts that the layer keeps as they were, and the others as drawn."""
-        before, after = (
-            Recipe.of(maps.mixture.variant, maps.mixture.mixing)
-            for maps in (self.teacher, self.student)
+        mixture = self.student.mixture
+        parts, kept = mixture.parts, inherited_parts(self.teacher.mixture, mixture)
+        new = [name for name in parts if name not in kept]
+        tables = {name for name, part in parts.items() if part.holds_any_table}
+        own = scale_parts(
+            mixture, start.own, {name: 0.0 for name in new if parts[name].linear_in()}
         )
-        new = [part for part in after.parts if part not in before.parts]
-        own = scale_parts(start.own, dict.fromkeys(new, 0.0))
-        if WHOLE_TABLES.keys() >= set(after.parts).difference(new):
-            own |= self._tables(self._mean_logits(taught, inputs) - start.bias, after, own)
-        if not WHOLE_TABLES.keys() >= set(after.parts):
+        if tables >= kept.keys():
+            own |= self._at_mean(self._mean_logits(taught, inputs) - start.bias, own)
+        # A layer that only narrows its window keeps its weights as they are.
+        only_narrows = not new and len(parts) == len(self.teacher.mixture.parts)
+        if tables != parts.keys() and not only_narrows:
             own = self._descend(taught, Weights(own, start.bias), inputs)
             own |= self._grown_past(inputs[0].x, {k: own[k] for k in own if k[1] in new})
         return jax.device_get(own)
@@ -84,26 +83,21 @@ class LayerFit:
             sums = optax.tree.add(sums, _summed_weights(self.teacher, taught, batch))
         return log_mean_attention(*jax.device_get(sums))
 
-    def _tables(self, logits_HxLxL: Any, recipe: Recipe, own: Flat) -> Flat:
-        """Puts the logits into the first part that can hold them, if there is one."""
-        spec, weights = self.student.mixture.spec, recipe.weights(own)
-        if whole := [part for part in WHOLE_TABLES if part in recipe.parts]:
-            shape = (spec.num_heads, spec.max_length, spec.max_length)
-            paths = [(WHOLE_TABLES[part], part, TABLE) for part in whole]
-            table = resize(jnp.asarray(logits_HxLxL, jnp.float32), shape) / weights[whole[0]]
-            return dict.fromkeys(paths, jnp.zeros(shape)) | {paths[0]: table}
-        if "factorized_random" not in recipe.parts:
-            return {}
-        # A row's level means nothing to the softmax, and would use up a rank.
-        centred = np.asarray(logits_HxLxL - logits_HxLxL.mean(-1, keepdims=True))
-        left, strengths, right = np.linalg.svd(centred / float(weights["factorized_random"]))
-        roots = np.sqrt(strengths)[:, None]
-        tables: Flat = {}
-        for name, factor in ("query", left * roots), ("key", right.swapaxes(1, 2) * roots):
-            path = ("params", "factorized_random", f"{name}_{TABLE}")
-            factor = factor[..., : spec.rank]
-            tables[path] = jnp.asarray(own[path]).at[*map(slice, factor.shape)].set(factor)
-        return tables
+    def _at_mean(self, logits_HxLxL: Any, own: Flat) -> Flat:
+        """Puts the logits into the part that holds them best, and empties any other table."""
+        mixture = self.student.mixture
+        parts, alpha = mixture.parts, part_weights(mixture, own)
+        tables = [name for name, part in parts.items() if part.holds_any_table]
+        # A table that is trained comes before one that is fixed.
+        trained = {path[1] for path in own if path[0] == "params"}
+        for name in sorted(tables, key=lambda name: name not in trained) or parts:
+            paths = {"/".join(path[2:]): path for path in own if path[1] == name}
+            logits = jnp.asarray(logits_HxLxL / alpha[name], jnp.float32)
+            found = parts[name].from_mean_attention(logits, {k: own[paths[k]] for k in paths})
+            if found is not None:
+                emptied = scale_parts(mixture, own, dict.fromkeys(set(tables) - {name}, 0.0))
+                return emptied | {paths[key]: array for key, array in found.items()}
+        return {}
 
     def _descend(self, taught: Weights, start: Weights, inputs: Sequence[LayerInput]) -> Flat:
         own, moments = start.own, _ADAM.init(start.own)
@@ -115,16 +109,21 @@ class LayerFit:
 
     def _grown_past(self, x_BxLxW: jax.Array, own: Flat) -> Flat:
         """Fills the positions that the text never reached, as if the layer had been extended."""
-        mixture, spec = self.student.mixture, self.student.mixture.spec
-        _, size = factor_sizes(spec.max_length, spec.factor_size)
-        reached = dataclasses.replace(spec, max_length=x_BxLxW.shape[1], factor_size=size)
-        init = mixture.clone(spec=reached).init
+        mixture = self.student.mixture
+        options = Options(mixture.options)
+        for part in mixture.parts.values():
+            options.update(part.fixed_options())
+        reached = dataclasses.replace(mixture.spec, length_limit=x_BxLxW.shape[1])
+        init = mixture.clone(spec=reached, options=options).init
         shapes = flatten_dict(jax.eval_shape(init, jax.random.key(0), x_BxLxW))
-        return {
-            path: resize(resize(array, shapes[path].shape), array.shape)
-            for path, array in own.items()
-            if path in shapes
-        }
+
+        def regrow(path: Path, array: jax.Array) -> jax.Array:
+            part, name = mixture.parts[path[1]], "/".join(path[2:])
+            if name not in part.position_axes:
+                return array
+            return part.resize(name, part.resize(name, array, shapes[path].shape), array.shape)
+
+        return {path: regrow(path, array) for path, array in own.items() if path in shapes}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -146,9 +145,9 @@ def _descent_step(
 
     def move(path: Path, array: jax.Array, direction: jax.Array) -> jax.Array:
         # Every input of a matrix moves its output, so a matrix takes smaller steps.
-        spec = fit.student.mixture.spec
-        inputs = spec.width if path[-2] in ("hidden", "query", "key") else spec.head_dim
-        return array - rate * direction * (inputs**-0.5 if path[-1] == "kernel" else 1)
+        part = fit.student.mixture.parts.get(path[1])
+        inputs = part.fan_in("/".join(path[2:]), array) if part else 1
+        return array - rate * direction * inputs**-0.5
 
     directions, moments = _ADAM.update(jax.grad(cross_entropy)(now.own), moments)
     return {path: move(path, now.own[path], directions[path]) for path in now.own}, moments

@@ -12,22 +12,20 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from synth_flax.attention.logits import Logits
+from synth_flax.attention.explicit import spell_out, visible_pairs
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import place
-from synth_flax.attention.tiles import Span, Tile
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import Pair, Shape
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import unstack_layers
-from synth_flax.layers.positions import PositionBias
+from synth_flax.layers.positions import LEAST_REACH, PositionBias, Rotary, positions_in
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
 from synth_flax.models.shapes import unscanned
 from synth_flax.parallel.mesh import replicated
 from synth_flax.synthesizers.registry import Mixture
-from synth_flax.transfer.weights import Recipe
+from synth_flax.transfer.weights import part_weights
 
 SHORTEST_PADDED = 32
 
@@ -64,45 +62,43 @@ class LayerMaps:
 
     mixture: Mixture
     bias: PositionBias
+    rotary: Rotary | None
 
     @classmethod
     def of(cls, config: ModelConfig, layer: LayerAddress) -> "LayerMaps":
-        spec, causal = config.layer_spec(layer.side), config.is_causal(layer.side)
-        return cls(
-            Mixture(
-                layer.variant(config), config.mixing, dataclasses.replace(spec, dtype="float32")
-            ),
-            PositionBias(config.position_bias, spec.num_heads, spec.max_length, causal),
+        mixture = layer.mixture(dataclasses.replace(config, dtype="float32"))
+        length, causal = config.length(layer.side), mixture.spec.causal
+        bias = PositionBias(
+            config.position_bias, config.num_heads, max(length, LEAST_REACH), causal
         )
+        return cls(mixture, bias, config.rotary)
 
     def position_bias(self, stack_params: Mapping[str, Any], length: int) -> jax.Array:
         """`[H or 1, L, L]`, from the parameters of the layer's encoder or decoder."""
-        variables = {"params": stack_params.get("position_bias", {})}
-        return _expanded(self.bias.apply(variables), 1, length)[0]
+        logits: Any = self.bias.apply({"params": stack_params.get("position_bias", {})})
+        spelled = spell_out(logits, Mask(causal=False), length)[0]
+        return jnp.broadcast_to(spelled, (len(spelled), length, length))
 
     def log_weights(
         self, own: Mapping[Path, Any], bias: jax.Array, inputs: LayerInput
     ) -> jax.Array:
         """`own` are the variables that `LayerAddress.select` gives. Hidden pairs get zero."""
-        batch, length, _ = inputs.x.shape
-        logits = _expanded(self.mixture.apply(unflatten_dict(own), inputs.x), batch, length) + bias
-        seen = self.pairs(inputs.valid)
-        return jnp.where(seen, jax.nn.log_softmax(jnp.where(seen, logits, -1e30)), 0)
+        mask, length = Mask(self.bias.causal, inputs.valid), inputs.x.shape[1]
+        logits: Any = self.mixture.apply(
+            unflatten_dict(own), self.mixture.checked_input(inputs.x, mask)
+        )
+        if self.rotary:
+            logits = self.rotary(logits, positions_in(mask, length))
+        spelled, seen = spell_out(logits, mask, length) + bias, self.pairs(inputs.valid)
+        return jnp.where(seen, jax.nn.log_softmax(jnp.where(seen, spelled, -1e30)), 0)
 
     def weights(self, own: Mapping[Path, Any], bias: jax.Array, inputs: LayerInput) -> jax.Array:
         return jnp.exp(self.log_weights(own, bias, inputs)) * self.pairs(inputs.valid)
 
     def pairs(self, valid_BxL: jax.Array) -> jax.Array:
         """`[B, 1, L, L]`: true where a real query sees a real key."""
-        real = valid_BxL[:, None, :, None] & valid_BxL[:, None, None, :]
-        return jnp.tril(real) if self.bias.causal else real
-
-
-def _expanded(logits: Any, batch: int, length: int) -> jax.Array:
-    assert isinstance(logits, Logits)
-    tile = Tile(Span(0, batch), Span(0, length), Span(0, length), Mask(causal=False))
-    expanded = tile.logits(place(logits, length, None))
-    return jnp.broadcast_to(expanded, (batch, expanded.shape[1], length, length))
+        mask = self.mixture.windowed(Mask(self.bias.causal, valid_BxL))
+        return visible_pairs(mask, *valid_BxL.shape) & valid_BxL[:, None, :, None]
 
 
 class AttentionMap(NamedTuple):
@@ -140,9 +136,9 @@ def mixture_weights(network: Network, variables: Variables) -> dict[str, dict[st
     """Each part's α, for the layers that learn them."""
     flat, config, found = flatten_dict(unstack_layers(variables)), network.config, {}
     for layer in layer_addresses(network):
-        recipe = Recipe.of(layer.variant(config), config.mixing)
-        if recipe.mixing == "learned":
-            weights = recipe.weights(layer.select(flat))
+        mixture = layer.mixture(config)
+        if mixture.learns_weights:
+            weights = part_weights(mixture, layer.select(flat))
             found[str(layer)] = {part: float(weight) for part, weight in weights.items()}
     return found
 

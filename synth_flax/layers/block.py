@@ -1,5 +1,7 @@
 """One block: self-attention, cross-attention if there is a memory, and feed-forward."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -12,7 +14,7 @@ from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.attention.operands import matmul
 from synth_flax.attention.tiles import masked_softmax
-from synth_flax.layers.config import ModelConfig
+from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.mesh_axes import shard_activations
 from synth_flax.synthesizers.base import HeadProjection
@@ -20,7 +22,12 @@ from synth_flax.synthesizers.linear import dot_general
 
 KeysAndValues = tuple[jax.Array, jax.Array]
 CONVOLUTION_WIDTH = 3
-ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu}
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": nn.relu,
+    "gelu": nn.gelu,
+    "gelu_exact": functools.partial(nn.gelu, approximate=False),
+    "silu": nn.silu,
+}
 
 
 @struct.dataclass
@@ -75,13 +82,10 @@ class FeedForward(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BxLxW: jax.Array, context: Mask | jax.Array | None
+        self, x_BxLxW: jax.Array, mask: Mask, history: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """`context` is the mask of a full pass or, in decoding, the history returned before.
-
-        The history is a convolution's last inputs, `[B, CONVOLUTION_WIDTH - 1, W]`.
-        """
-        config, history = self.config, None
+        """The history is a convolution's last inputs, `[B, CONVOLUTION_WIDTH - 1, W]`."""
+        config = self.config
 
         def dense(name: str, features: int, x: jax.Array) -> jax.Array:
             layer = nn.Dense(
@@ -90,27 +94,27 @@ class FeedForward(nn.Module):
             return layer(x)
 
         if config.feed_forward == "convolutional":
-            assert context is not None
-            x_BxLxW, history = _with_earlier_tokens(x_BxLxW, context)
+            x_BxLxW, history = _with_earlier_tokens(x_BxLxW, mask, history)
         hidden = ACTIVATIONS[config.activation](dense("up", config.feed_forward_width, x_BxLxW))
         if config.feed_forward == "gated":
             hidden *= dense("gate", config.feed_forward_width, x_BxLxW)
         return dense("down", config.width, shard_activations(hidden, split_width=True)), history
 
 
-def _with_earlier_tokens(x: jax.Array, context: Mask | jax.Array) -> tuple[jax.Array, jax.Array]:
+def _with_earlier_tokens(
+    x: jax.Array, mask: Mask, history: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     """Sets each token beside those before it, so that one dense layer is the convolution."""
     batch, length, _ = x.shape
     earlier = CONVOLUTION_WIDTH - 1
-    if not isinstance(context, Mask):
-        recent = jnp.concatenate([context, x], axis=1)
-        return recent.reshape(batch, 1, -1), recent[:, 1:]
-    padded = jnp.pad(x, ((0, 0), (earlier, 0), (0, 0)))
+    if history is None:
+        history = jnp.zeros_like(x, shape=(batch, earlier, x.shape[2]))
+    padded = jnp.concatenate([history, x], axis=1)
     taps = [padded[:, tap : tap + length] for tap in range(CONVOLUTION_WIDTH)]
-    if context.positions is not None:
-        positions = context.positions[..., None]
+    if mask.positions is not None:
+        positions = mask.positions[..., None]
         taps = [jnp.where(positions >= earlier - tap, y, 0) for tap, y in enumerate(taps)]
-    lengths = jnp.full(batch, length) if context.valid is None else context.valid.sum(1)
+    lengths = jnp.full(batch, length) if mask.valid is None else mask.valid.sum(1)
     last = (lengths[:, None] + jnp.arange(earlier))[..., None]
     return jnp.concatenate(taps, axis=-1), jnp.take_along_axis(padded, last, axis=1)
 
@@ -128,9 +132,9 @@ class BlockState(NamedTuple):
 
 
 class SharedInputs(NamedTuple):
-    """What all the blocks of a stack share. A decoding step has no mask."""
+    """What all the blocks of a stack are given. In decoding, the mask is that of the new tokens."""
 
-    mask: Mask | None
+    mask: Mask
     position_bias: Logits
     memory: Memory | None
 
@@ -152,50 +156,45 @@ def dropout(module: nn.Module, rate: float, x: jax.Array) -> jax.Array:
 
 
 class Block(nn.Module):
+    """With `slots`, a full pass also returns a state with a cache of that size to decode from."""
+
     config: ModelConfig
+    side: Side
     variant: str
-    max_length: int
-    causal: bool
+    slots: int | None = None
 
     @nn.compact
     def __call__(
         self, x_BxLxW: jax.Array, shared: SharedInputs, state: BlockState | None = None
-    ) -> tuple[jax.Array, BlockState]:
+    ) -> tuple[jax.Array, BlockState | None]:
         config, x, deterministic = self.config, x_BxLxW, not self.has_rng("dropout")
+        (cache, history), projected = state or ((None, None), None)
 
-        def add(x: jax.Array, branch: jax.Array) -> jax.Array:
-            return shard_activations(x + dropout(self, config.dropout, branch))
+        def before(name: str, x: jax.Array) -> jax.Array:
+            return norm(config, f"{name}_norm")(x) if config.norm_position == "before" else x
 
-        attention = SynthesizerAttention(
-            self.variant,
-            config.num_heads,
-            self.max_length,
-            self.causal,
-            head_dim=config.head_dim,
-            mixing=config.mixing,
-            rank=config.rank,
-            dropout_rate=config.attention_dropout,
-            use_bias=config.use_bias,
-            scale_logits=config.scale_logits,
-            dtype=config.dtype,
-            kernel=config.kernel,
-            factor_size=config.factor_size,
-            name="attention",
+        def add(name: str, x: jax.Array, branch: jax.Array) -> jax.Array:
+            x = shard_activations(x + dropout(self, config.dropout, branch))
+            return norm(config, f"{name}_norm")(x) if config.norm_position == "after" else x
+
+        arguments = config.attention_arguments(self.side)
+        y, cache, _ = SynthesizerAttention(self.variant, **arguments, name="attention").attend(
+            before("attention", x),
+            cache or shared.mask,
+            deterministic,
+            shared.position_bias,
+            valid=shared.mask.valid,
+            slots=self.slots,
         )
-        context = shared.mask if state is None else state.cache.attention
-        assert context is not None
-        y = norm(config, "attention_norm")(x)
-        y, cache = attention.attend(y, context, deterministic, shared.position_bias)
-        x = add(x, y)
+        x = add("attention", x, y)
 
-        projected = None if state is None else state.memory
         if shared.memory is not None:
-            y = norm(config, "cross_attention_norm")(x)
             cross_attention = CrossAttention(config, name="cross_attention")
+            y = before("cross_attention", x)
             y, projected = cross_attention(y, shared.memory, projected, deterministic)
-            x = add(x, y)
+            x = add("cross_attention", x, y)
 
-        y = norm(config, "feed_forward_norm")(x)
-        earlier = shared.mask if state is None else state.cache.convolution
-        y, history = FeedForward(config, name="feed_forward")(y, earlier)
-        return add(x, y), BlockState(BlockCache(cache, history), projected)
+        feed_forward = FeedForward(config, name="feed_forward")
+        y, history = feed_forward(before("feed_forward", x), shared.mask, history)
+        x = add("feed_forward", x, y)
+        return x, None if cache is None else BlockState(BlockCache(cache, history), projected)

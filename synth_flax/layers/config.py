@@ -1,14 +1,27 @@
 """The shape of a model's blocks: the `model` section of a config."""
 
+import contextlib
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
 
 from synth_flax.attention.attend import Kernel
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.positions import PositionBiasKind
-from synth_flax.ranges import Count, Positive, Rate
-from synth_flax.synthesizers.base import LayerSpec
-from synth_flax.synthesizers.registry import Mixing, parse_variant
+from synth_flax.layers.positions import PositionBiasKind, Rotary
+from synth_flax.layers.self_attention import SynthesizerAttention
+from synth_flax.ranges import Count, Natural, Positive, Rate
+from synth_flax.synthesizers.local import DEFAULT_WINDOW
+from synth_flax.synthesizers.registry import (
+    NAMED_OPTIONS,
+    Mixing,
+    Mixture,
+    Options,
+    gather_options,
+    is_tied_to_length,
+    parse_variant,
+)
 
 Side = Literal["encoder", "decoder"]
 
@@ -31,6 +44,7 @@ class ModelConfig:
     num_layers: Count = 0
     num_decoder_layers: Count = 0
     num_heads: Count = 0
+    num_kv_heads: Count | None = None
     head_dim: Count = 0
     feed_forward_width: Count = 0
     max_length: Count = 128
@@ -42,23 +56,36 @@ class ModelConfig:
     mixing: Mixing = "learned"
     rank: Count = 8
     factor_size: Count | None = None
+    window: Count = DEFAULT_WINDOW
+    sinks: Natural = 0
+    options: dict[str, str] = dataclasses.field(default_factory=Options)
+    query_key_norm: bool = False
     position_bias: PositionBiasKind = "none"
     scale_logits: bool = True
     causal_encoder: bool = False
 
-    position_embedding: Literal["learned", "sinusoidal", "none"] = "learned"
+    position_embedding: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"
+    rope_theta: Positive = Rotary.theta
+    rope_factor: Positive = Rotary.factor
+    rope_original_length: Count | None = None
+    rope_low_frequency_factor: Positive = Rotary.low_frequency_factor
+    rope_high_frequency_factor: Positive = Rotary.high_frequency_factor
+
     embedding_scale: Literal["none", "input", "output"] = "input"
     tie_embeddings: bool = True
     embedding_rows: Count | None = None
     norm: Literal["layer", "rms"] = "layer"
+    norm_position: Literal["before", "after"] = "before"
     norm_epsilon: Positive = 1e-6
     feed_forward: Literal["plain", "gated", "convolutional"] = "plain"
-    activation: Literal["relu", "gelu"] = "gelu"
+    activation: Literal["relu", "gelu", "gelu_exact", "silu"] = "gelu"
     use_bias: bool = False
+    query_key_value_bias: bool = False
 
     dropout: Rate = 0.0
     attention_dropout: Rate = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["default", "high", "highest"] = "default"
     kernel: Kernel = "auto"
     remat: bool = False
     scan: bool = False
@@ -84,6 +111,21 @@ class ModelConfig:
             raise UserError("model.attention must name a variant")
         for variant in self.attention + self.encoder_attention + self.decoder_attention:
             parse_variant(variant)
+        object.__setattr__(self, "options", Options(self.options))
+        gather_options(self, "model.")
+        if self.num_heads % (self.num_kv_heads or 1):
+            raise UserError(
+                f"model.num_kv_heads {self.num_kv_heads} does not divide "
+                f"model.num_heads {self.num_heads}"
+            )
+        if self.kernel == "pallas" and self.precision != "default":
+            raise UserError(
+                "model.kernel=pallas has only model.precision=default; set model.kernel=auto"
+            )
+        if self.rope_low_frequency_factor >= self.rope_high_frequency_factor:
+            raise UserError(
+                "model.rope_low_frequency_factor must be below .rope_high_frequency_factor"
+            )
 
     def is_causal(self, side: Side) -> bool:
         return side == "decoder" or self.causal_encoder
@@ -91,9 +133,55 @@ class ModelConfig:
     def length(self, side: Side) -> int:
         return self.max_target_length if side == "decoder" else self.max_length
 
-    def layer_spec(self, side: Side) -> LayerSpec:
-        sizes = (self.width, self.num_heads, self.head_dim, self.length(side), self.rank)
-        return LayerSpec(*sizes, self.scale_logits, self.use_bias, self.dtype, self.factor_size)
+    def is_length_free(self, side: Side) -> bool:
+        """Whether no weight is tied to a position, so that an input may have any length."""
+        is_tied = any(map(is_tied_to_length, self.variants(side)))
+        return self.position_embedding != "learned" and not is_tied
+
+    def is_windowed(self, side: Side) -> bool:
+        """Whether every layer is local, so that the cache never fills."""
+        return all(self.mixture(side, variant).local_part for variant in set(self.variants(side)))
+
+    @property
+    def rotary(self) -> Rotary | None:
+        if self.position_embedding != "rotary":
+            return None
+        factors = (self.rope_low_frequency_factor, self.rope_high_frequency_factor)
+        return Rotary(self.rope_theta, self.rope_factor, self.rope_original_length, *factors)
+
+    def matmul_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Sets `precision` for what is traced inside. `default` leaves the caller's own setting."""
+        if self.precision == "default":
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.precision)
+
+    def attention_arguments(self, side: Side) -> dict[str, Any]:
+        """Those of `SynthesizerAttention` that all the layers of a stack share."""
+        alike = (
+            *("num_heads", "num_kv_heads", "head_dim", "mixing", "options", *NAMED_OPTIONS),
+            *("use_bias", "query_key_value_bias", "query_key_norm", "norm_epsilon"),
+            *("scale_logits", "dtype", "kernel"),
+        )
+        return {name: getattr(self, name) for name in alike} | {
+            "max_length": None if self.is_length_free(side) else self.length(side),
+            "causal": self.is_causal(side),
+            "rotary": self.rotary or False,
+            "dropout_rate": self.attention_dropout,
+        }
+
+    def mixture(self, side: Side, variant: str) -> Mixture:
+        """What makes the logits of a layer with this variant, apart from its network."""
+        layer = SynthesizerAttention(variant, **self.attention_arguments(side), parent=None)
+        return layer.mixture(self.width, self.dtype, parent=None)
+
+    def with_options_fixed(self, sides: Sequence[Side]) -> "ModelConfig":
+        """Spells out the options whose defaults would otherwise follow a change of length."""
+        fixed: dict[str, Any] = {}
+        for side in reversed(sides):
+            for variant in set(self.variants(side)):
+                for part in self.mixture(side, variant).parts.values():
+                    fixed |= part.fixed_options()
+        return dataclasses.replace(self, **{k: v for k, v in fixed.items() if k in NAMED_OPTIONS})
 
     def variants(self, side: Side) -> tuple[str, ...]:
         """The variant of each layer. A list shorter than the stack repeats."""

@@ -1,6 +1,7 @@
 """The self-attention layer, for any variant."""
 
-from typing import get_args
+from collections.abc import Mapping
+from typing import Any, NamedTuple, get_args
 
 import flax.linen as nn
 import jax
@@ -9,13 +10,39 @@ from jax.typing import DTypeLike
 
 from synth_flax.attention.attend import Kernel, attend
 from synth_flax.attention.cache import Cache, attend_to_cache
+from synth_flax.attention.explicit import attention_weights, spell_out
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
+from synth_flax.attention.operands import mix_values
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.positions import PositionBias, PositionBiasKind
+from synth_flax.layers.positions import (
+    LEAST_REACH,
+    PositionBias,
+    PositionBiasKind,
+    Rotary,
+    positions_in,
+)
 from synth_flax.synthesizers.base import HeadProjection, LayerSpec
 from synth_flax.synthesizers.linear import dot_general
-from synth_flax.synthesizers.registry import Mixing, Mixture, parse_variant
+from synth_flax.synthesizers.local import DEFAULT_WINDOW
+from synth_flax.synthesizers.registry import (
+    Mixing,
+    Mixture,
+    Options,
+    gather_options,
+    is_tied_to_length,
+)
+
+_LEAST = dict.fromkeys(["num_heads", "max_length", "head_dim", "num_kv_heads"], 1)
+_LEAST |= {"rank": 1, "factor_size": 1, "window": 1, "sinks": 0}
+
+
+class Attended(NamedTuple):
+    """`cache` is there if it was asked for, and `weights` if the slow path made them."""
+
+    output: jax.Array
+    cache: Cache | None = None
+    weights: jax.Array | None = None
 
 
 class SynthesizerAttention(nn.Module):
@@ -23,9 +50,10 @@ class SynthesizerAttention(nn.Module):
 
     Attributes:
       variant: `dot_product`, `dense`, `factorized_dense`, `random`, `fixed_random`,
-        `factorized_random`, or several joined by `+`.
+        `factorized_random`, `local_random`, `local_dense`, `local_dot_product`, one that you have
+        registered, or several joined by `+`.
       num_heads: the number of heads.
-      max_length: the longest input; parameters exist for this many positions.
+      max_length: the longest input. Only variants with weights for each position need it.
       causal: whether later tokens are hidden.
       head_dim: the size of a head; by default, the input's width over `num_heads`.
       mixing: `learned` weights that sum to 1, or a plain `sum`.
@@ -37,11 +65,19 @@ class SynthesizerAttention(nn.Module):
       dtype: what to compute in; by default, the input's. Weights and the softmax are float32.
       kernel: `auto`, `xla` for no flash kernel, or `pallas` or `cudnn` wherever it fits.
       factor_size: the `b` of `factorized_dense`; by default, near √max_length.
+      window: a local variant sees the keys that are less than this far away.
+      sinks: how many tokens at the start of a segment a local variant sees from any distance.
+      num_kv_heads: the heads of keys and values, each of which serves a group of query heads.
+      rotary: whether queries and keys are rotated by their positions.
+      query_key_norm: whether each head's queries and keys go through an RMS norm.
+      norm_epsilon: that norm's epsilon.
+      query_key_value_bias: as `use_bias`, but not for the output projection.
+      options: values for the fields of a variant of your own.
     """
 
     variant: str
     num_heads: int
-    max_length: int
+    max_length: int | None = None
     causal: bool = False
     head_dim: int | None = None
     mixing: Mixing = "learned"
@@ -53,15 +89,31 @@ class SynthesizerAttention(nn.Module):
     dtype: DTypeLike | None = None
     kernel: Kernel = "auto"
     factor_size: int | None = None
+    window: int = DEFAULT_WINDOW
+    sinks: int = 0
+    num_kv_heads: int | None = None
+    rotary: bool | Rotary = False
+    query_key_norm: bool = False
+    norm_epsilon: float = 1e-6
+    query_key_value_bias: bool = False
+    options: Mapping[str, Any] = Options()
 
     def __post_init__(self) -> None:
-        parse_variant(self.variant)
+        if is_tied_to_length(self.variant) and self.max_length is None:
+            raise UserError(f"'{self.variant}' has weights by position, so it needs max_length")
         require_known("mixing", self.mixing, get_args(Mixing))
         require_known("position bias", self.position_bias, get_args(PositionBiasKind))
         require_known("kernel", self.kernel, get_args(Kernel))
-        for name in ("num_heads", "max_length", "head_dim", "rank", "factor_size"):
-            if (size := getattr(self, name)) is not None and size < 1:
-                raise UserError(f"{name} must be at least 1, not {size}")
+        object.__setattr__(self, "options", Options(self.options))
+        sizes = {name: getattr(self, name) for name in _LEAST}
+        gather_options(self)
+        for name, least in _LEAST.items():
+            if sizes[name] is not None and sizes[name] < least:
+                raise UserError(f"{name} must be at least {least}, not {sizes[name]}")
+        if self.num_heads % (self.num_kv_heads or 1):
+            raise UserError(
+                f"num_kv_heads {self.num_kv_heads} must divide the {self.num_heads} heads"
+            )
         if not 0 <= self.dropout_rate < 1:
             raise UserError(f"dropout_rate must be in [0, 1), not {self.dropout_rate}")
         super().__post_init__()
@@ -73,8 +125,13 @@ class SynthesizerAttention(nn.Module):
         segment_ids: jax.Array | None = None,
         *,
         deterministic: bool | None = None,
-    ) -> jax.Array:
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        return_weights: bool = False,
+    ) -> Any:
         """Attends over `x`, `[batch, length, width]`, and returns the same shape.
+
+        The last three arguments take the slow path, which spells the logits out.
 
         Args:
           x: the input.
@@ -82,24 +139,50 @@ class SynthesizerAttention(nn.Module):
             padding goes on the right.
           segment_ids: `[batch, length]`, for packed rows: 1, 2, … by example, and 0 at padding.
           deterministic: turns dropout off. By default it is on if a `dropout` rng is given.
+          mask: broadcasts to `[batch, heads, length, length]`, and hides a key where it is false.
+          bias: broadcasts likewise, and is added to the logits.
+          return_weights: also returns the weights in that shape, as they were before dropout.
         """
         _check_input(x, valid=valid, segment_ids=segment_ids)
         if deterministic is None:
             deterministic = not self.has_rng("dropout")
-        return self.attend(x, Mask.create(self.causal, valid, segment_ids), deterministic)[0]
+        allowed = None if mask is None else self._for_pairs("mask", jnp.asarray(mask, bool), x)
+        added = Logits()
+        if bias is not None:
+            added = Logits(whole=self._for_pairs("bias", jnp.asarray(bias, jnp.float32), x))
+        context = Mask.create(self.causal, valid, segment_ids)
+        output, _, weights = self.attend(
+            x, context, deterministic, added, allowed=allowed, keep_weights=return_weights
+        )
+        return (output, weights) if return_weights else output
 
-    def prefill(self, x: jax.Array, valid: jax.Array | None = None) -> tuple[jax.Array, Cache]:
-        """Attends over right-padded prompts, and also returns the cache that `decode` takes."""
+    def prefill(
+        self, x: jax.Array, valid: jax.Array | None = None, slots: int | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        """Attends over right-padded prompts, and also returns the cache that `decode` takes.
+
+        The cache holds `slots` tokens, by default `max_length`. A local layer's never fills.
+        """
         _check_input(x, valid=valid)
         if not self.causal:
             raise UserError("cached decoding needs causal=True")
-        return self.attend(x, Mask.create(self.causal, valid))
+        slots = slots or self.max_length or 0
+        return self.attend(x, Mask.create(self.causal, valid), slots=slots)[:2]
 
-    def decode(self, x: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        """Attends from each row's next token, `[batch, 1, width]`; NaN past `max_length`."""
+    def decode(self, x: jax.Array, cache: Cache) -> tuple[jax.Array, Cache | None]:
+        """Attends from each row's next token, `[batch, 1, width]`; NaN once the cache is full."""
         if x.shape[:-1] != (cache.lengths.shape[0], 1):
             raise UserError(f"decode takes one token for each row of the cache, not {x.shape}")
-        return self.attend(x, cache)
+        return self.attend(x, cache)[:2]
+
+    def extend(
+        self, x: jax.Array, cache: Cache, valid: jax.Array | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        """`decode` for several right-padded tokens at once, such as a chunk of a long prompt."""
+        _check_input(x, valid=valid)
+        if len(x) != len(cache.lengths):
+            raise UserError(f"extend takes as many rows as the cache has, not {x.shape}")
+        return self.attend(x, cache, valid=None if valid is None else jnp.asarray(valid, bool))[:2]
 
     @nn.compact
     def attend(
@@ -107,54 +190,136 @@ class SynthesizerAttention(nn.Module):
         x: jax.Array,
         context: Mask | Cache,
         deterministic: bool = True,
-        shared_bias: Logits | None = None,
-    ) -> tuple[jax.Array, Cache]:
-        """What the other methods and this package's blocks run. Not public."""
-        _, length, width = x.shape
-        if length > self.max_length:
-            raise UserError(f"the input's length {length} exceeds max_length {self.max_length}")
-        if self.head_dim is None and width % self.num_heads:
-            raise UserError(f"num_heads {self.num_heads} does not divide the width {width}")
-        heads, size = self.num_heads, self.head_dim or width // self.num_heads
-        dtype = self.dtype or jnp.result_type(x, float)
+        added: Logits | None = None,
+        *,
+        valid: jax.Array | None = None,
+        slots: int | None = None,
+        allowed: jax.Array | None = None,
+        keep_weights: bool = False,
+    ) -> Attended:
+        """What the other methods and this package's blocks run. Not public.
 
-        spec = LayerSpec(
-            width,
-            heads,
-            size,
-            self.max_length,
-            self.rank,
-            self.scale_logits,
-            self.use_bias,
-            dtype,
-            self.factor_size,
-        )
-        mixture = Mixture(self.variant, self.mixing, spec, name="logits")
+        A full pass also fills a cache of `slots`, if given. `valid` goes with a cache.
+        """
+        batch, length, width = x.shape
+        if length > (self.max_length or length):
+            raise UserError(f"the input's length {length} exceeds max_length {self.max_length}")
+        mixture = self.mixture(width, self.dtype or jnp.result_type(x, float), name="logits")
+        spec = mixture.spec
+        reach = max(self.max_length or length, self.window, LEAST_REACH)
         bias = PositionBias(
-            self.position_bias, heads, self.max_length, self.causal, name="position_bias"
+            self.position_bias, spec.num_heads, reach, self.causal, name="position_bias"
         )
-        logits = mixture(x) + bias() + (shared_bias or Logits())
-        values = HeadProjection(heads, size, self.use_bias, dtype, name="value")(x)
+        added = bias() + (added or Logits())
+        values = HeadProjection(
+            spec.groups, spec.head_dim, spec.use_bias, spec.dtype, name="value"
+        )(x)
+
+        cache = weights = None
         if isinstance(context, Cache):
-            mixed, cache = attend_to_cache(logits, values, context)
+            logits, context = self._next_logits(mixture, x, context, valid)
+            mixed, cache = attend_to_cache(logits + added, values, context, valid)
         else:
-            dropout = None if deterministic else self._dropout_pattern(length)
-            mixed = attend(logits, values, context, dropout, self.kernel)
-            cache = Cache.of_prompt(logits, values, context.valid, self.max_length)
+            mask, inputs = mixture.windowed(context), mixture.checked_input(x, context)
+            logits = self._logits(mixture, inputs, mask) + added
+            is_slow = logits.whole is not None or allowed is not None or keep_weights
+            local = None if is_slow else mixture.local_part
+            keys = length if local is None else local.span + local.sinks
+            dropout = None if deterministic else self._dropout_pattern(length, keys)
+            if is_slow:
+                weights = attention_weights(logits, mask, batch, length, allowed)
+                mixed = mix_values(weights if dropout is None else weights * dropout, values)
+            else:
+                mixed = attend(logits, values, mask, dropout, self.kernel)
+            if slots is not None:
+                cache = self._first_cache(mixture, logits, values, inputs, mask, slots)
         output = nn.DenseGeneral(
             width,
             axis=(-2, -1),
             use_bias=self.use_bias,
-            dtype=dtype,
+            dtype=spec.dtype,
             dot_general=dot_general,
             name="output",
         )
-        return output(mixed.swapaxes(1, 2)), cache
+        return Attended(output(mixed.swapaxes(1, 2)), cache, weights)
 
-    def _dropout_pattern(self, length: int) -> jax.Array | None:
+    @nn.nowrap
+    def mixture(self, width: int, dtype: DTypeLike, **placement: Any) -> Mixture:
+        """The module that describes the logits. Not public."""
+        if self.head_dim is None and width % self.num_heads:
+            raise UserError(f"num_heads {self.num_heads} does not divide the width {width}")
+        spec = LayerSpec(
+            width,
+            self.num_heads,
+            self.head_dim or width // self.num_heads,
+            self.max_length,
+            causal=self.causal,
+            num_kv_heads=self.num_kv_heads,
+            scale_logits=self.scale_logits,
+            use_bias=self.use_bias or self.query_key_value_bias,
+            query_key_norm=self.query_key_norm,
+            norm_epsilon=self.norm_epsilon,
+            dtype=dtype,
+        )
+        return Mixture(self.variant, self.mixing, spec, gather_options(self), **placement)
+
+    @nn.nowrap
+    def _logits(self, mixture: Mixture, x: jax.Array, context: Mask | Cache) -> Logits:
+        rotary = Rotary() if self.rotary is True else self.rotary
+        return rotary(mixture(x), positions_in(context, x.shape[1])) if rotary else mixture(x)
+
+    @nn.nowrap
+    def _next_logits(
+        self, mixture: Mixture, x: jax.Array, cache: Cache, valid: jax.Array | None
+    ) -> tuple[Logits, Cache]:
+        if cache.inputs is None:
+            return self._logits(mixture, x, cache), cache
+        # This variant's tokens depend on one another, so it goes over all of them again.
+        cache, mask = cache.with_inputs(x, valid), Mask(causal=True)
+        assert cache.inputs is not None
+        spelled = spell_out(self._logits(mixture, cache.inputs[:, 0], mask), mask, cache.slots)
+        rows = cache.positions_of(x.shape[1])[:, None, :, None]
+        return Logits(whole=jnp.take_along_axis(spelled, rows, axis=2, mode="clip")), cache
+
+    @nn.nowrap
+    def _first_cache(
+        self,
+        mixture: Mixture,
+        logits: Logits,
+        values: jax.Array,
+        x: jax.Array,
+        mask: Mask,
+        slots: int,
+    ) -> Cache:
+        if mask.window is None and slots < x.shape[1]:
+            raise UserError(f"a cache for {x.shape[1]} tokens needs at least as many slots")
+        if mask.window is None and slots > (self.max_length or slots):
+            raise UserError(f"a cache of {slots} slots exceeds max_length {self.max_length}")
+        if mixture.is_tokenwise:
+            return Cache.of_prompt(logits.token_keys, values, mask, slots)
+        if mask.window is not None:
+            raise UserError(f"'{self.variant}' mixes its tokens, so a window of them is no cache")
+        return Cache.of_prompt((), values, mask, slots, inputs=x[:, None])
+
+    @nn.nowrap
+    def _for_pairs(self, name: str, array: jax.Array, x: jax.Array) -> jax.Array:
+        shape = (len(x), self.num_heads, x.shape[1], x.shape[1])
+        own = (1,) * (4 - array.ndim) + array.shape
+        fits = len(own) == 4 and all(
+            size in (1, full) for size, full in zip(own, shape, strict=True)
+        )
+        # Three axes of a mask usually start with the batch, but would be taken for the heads.
+        if not fits or (name == "mask" and array.ndim == 3 and len(array) > 1):
+            raise UserError(
+                f"{name} must be [batch, heads, length, length] = {shape}, where any axis may be "
+                f"1, or [length, length]; it is {array.shape}"
+            )
+        return array.reshape(own)
+
+    def _dropout_pattern(self, queries: int, keys: int) -> jax.Array | None:
         if self.dropout_rate == 0:
             return None
-        keep, shape = 1 - self.dropout_rate, (self.num_heads, length, length)
+        keep, shape = 1 - self.dropout_rate, (self.num_heads, queries, keys)
         return jax.random.bernoulli(self.make_rng("dropout"), keep, shape) / jnp.float32(keep)
 
 

@@ -6,11 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from synth_flax.attention.cache import Cache
 from synth_flax.attention.mask import Mask
+from synth_flax.errors import UserError
 from synth_flax.layers.block import Block, BlockState, Memory, SharedInputs, dropout, norm
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.layer_groups import group_layers, group_name
-from synth_flax.layers.positions import PositionBias
+from synth_flax.layers.positions import LEAST_REACH, PositionBias, positions_in, sinusoids
 from synth_flax.mesh_axes import shard_activations
 from synth_flax.synthesizers.linear import linear
 from synth_flax.synthesizers.random import CONSTANTS
@@ -67,28 +69,38 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x_BxLxW: jax.Array, context: Mask | States, memory: Memory | None = None
+        self,
+        x_BxLxW: jax.Array,
+        mask: Mask,
+        memory: Memory | None = None,
+        states: States | None = None,
+        slots: int | None = None,
     ) -> tuple[jax.Array, States]:
-        """Runs a full pass under a mask, or one decoding step from the states returned before.
+        """Runs a full pass, or goes on from the `states` that an earlier call returned.
 
-        Scanned layers return no states: decoding unstacks them, so that caches change in place.
+        A full pass returns states only if it is given the `slots` of their caches. Scanned layers
+        return none: decoding unstacks them, so that caches change in place.
         """
-        config, causal = self.config, self.config.is_causal(self.side)
-        max_length = config.length(self.side)
-        x = x_BxLxW + self._position_embeddings(x_BxLxW.shape[1], context, max_length)
+        config, length = self.config, x_BxLxW.shape[1]
+        x = x_BxLxW + self._position_embeddings(
+            length, states[0].cache.attention if states else mask
+        )
+        if config.norm_position == "after":
+            x = norm(config, "norm")(x)
         x = shard_activations(dropout(self, config.dropout, x.astype(config.dtype)))
         # One bias serves every layer, as in T5.
+        reach = max(config.length(self.side), length, config.window, LEAST_REACH)
         bias = PositionBias(
-            config.position_bias, config.num_heads, max_length, causal, name="position_bias"
+            config.position_bias, config.num_heads, reach, mask.causal, name="position_bias"
         )
-        shared = SharedInputs(context if isinstance(context, Mask) else None, bias(), memory)
+        shared = SharedInputs(mask, bias(), memory)
 
-        variants, states = config.variants(self.side), []
+        variants, new_states = config.variants(self.side), []
         for layers in group_layers(variants, config.scan):
             scanned = len(layers) > 1
             block_class = nn.remat(Block, prevent_cse=not scanned) if config.remat else Block
             block = block_class(
-                config, variants[layers[0]], max_length, causal, name=group_name(layers)
+                config, self.side, variants[layers[0]], slots, name=group_name(layers)
             )
             if scanned:
                 x, _ = nn.scan(
@@ -98,29 +110,24 @@ class Stack(nn.Module):
                     length=len(layers),
                 )(block, x, None)
             else:
-                state = None if isinstance(context, Mask) else context[layers[0]]
-                x, state = block(x, shared, state)
-                states.append(state)
-        return norm(config, "norm")(x), tuple(states)
+                x, state = block(x, shared, states[layers[0]] if states else None)
+                new_states += [state] if state else []
+        if config.norm_position == "before":
+            x = norm(config, "norm")(x)
+        return x, tuple(new_states)
 
-    def _position_embeddings(
-        self, length: int, context: Mask | States, max_length: int
-    ) -> jax.Array | float:
-        config = self.config
-        if config.position_embedding == "none":
-            return 0.0
+    def _position_embeddings(self, length: int, context: Mask | Cache) -> jax.Array | float:
+        config, max_length = self.config, self.config.length(self.side)
         if config.position_embedding == "sinusoidal":
-            table = _sinusoids(max_length, config.width)
-        else:
-            stddev = 0.02 if config.embedding_scale == "none" else 1.0
-            shape = (max_length, config.width)
-            table = self.param("positions", nn.initializers.normal(stddev), shape)
-        if not isinstance(context, Mask):
-            return table[context[0].cache.attention.lengths[:, None]]
-        return table[:length] if context.positions is None else table[context.positions]
-
-
-def _sinusoids(length: int, width: int) -> jax.Array:
-    frequencies = 10_000 ** -jnp.linspace(0, 1, -(-width // 2))
-    angles = jnp.arange(length)[:, None] * frequencies
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)[:, :width]
+            return sinusoids(positions_in(context, length), config.width)
+        if config.position_embedding != "learned":
+            return 0.0
+        if length > max_length:
+            raise UserError(f"the input's length {length} exceeds max_length {max_length}")
+        stddev = 0.02 if config.embedding_scale == "none" else 1.0
+        table = self.param("positions", nn.initializers.normal(stddev), (max_length, config.width))
+        if isinstance(context, Mask) and context.positions is None:
+            return table[:length]
+        # A window's cache never fills, so it is here that a position past the table becomes NaN.
+        is_ring = isinstance(context, Cache) and context.window is not None and length == 1
+        return table.at[positions_in(context, length)].get(mode="fill" if is_ring else "clip")

@@ -1,7 +1,8 @@
 """The useful work of a training step.
 
 Only matrix products count, at two FLOPs a multiply-add, and the backward pass as twice the
-forward. Causal attention counts the pairs on and below the diagonal. Padding counts as tokens;
+forward. Causal attention counts the pairs on and below the diagonal, and local attention those
+in the window. Padding counts as tokens;
 recomputation and the layout of a kernel do not count. Six times the parameters would be wrong: a
 Random table is large, yet takes part in no product as a weight.
 """
@@ -9,31 +10,43 @@ Random table is large, yet takes part in no product as a weight.
 from synth_flax.layers.block import CONVOLUTION_WIDTH
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.networks import Network
-from synth_flax.synthesizers.base import LayerSpec
-from synth_flax.synthesizers.registry import VARIANTS, parse_variant
+from synth_flax.synthesizers.base import Synthesizer
+from synth_flax.synthesizers.local import LocalSynthesizer
+from synth_flax.synthesizers.registry import Mixture
 
 FLOPS_PER_FORWARD_MULTIPLY_ADD = 6
 
 
-def attention_flops(variant: str, spec: LayerSpec, batch: int, length: int, causal: bool) -> int:
+def attention_flops(mixture: Mixture, batch: int, length: int) -> int:
     """One self-attention layer, forward and backward."""
-    tokens = batch * length
-    pairs = length * (length + 1) // 2 if causal else length**2
-    per_head = tokens * 2 * spec.width * spec.head_dim + batch * pairs * spec.head_dim
-    for name in parse_variant(variant):
-        cost = VARIANTS[name].cost(spec)
+    spec, tokens = mixture.spec, batch * length
+    projections = (1 + spec.groups / spec.num_heads) * spec.width * spec.head_dim
+    mixed = _pairs(mixture.local_part, length, spec.causal)
+    per_head = tokens * projections + batch * mixed * spec.head_dim
+    for part in mixture.parts.values():
+        cost = part.cost()
         per_pair = batch * cost.per_pair + cost.per_pair_of_positions
-        per_head += tokens * cost.per_token + pairs * per_pair
-    return FLOPS_PER_FORWARD_MULTIPLY_ADD * spec.num_heads * per_head
+        per_head += tokens * cost.per_token + _pairs(part, length, spec.causal) * per_pair
+    return round(FLOPS_PER_FORWARD_MULTIPLY_ADD * spec.num_heads * per_head)
+
+
+def _pairs(variant: Synthesizer | None, length: int, causal: bool) -> int:
+    """How many pairs of a query and a key the variant has logits for."""
+    window, sinks = length, 0
+    if isinstance(variant, LocalSynthesizer):
+        window, sinks = min(variant.window, length), min(variant.sinks, length)
+    earlier = (window - 1) * length - window * (window - 1) // 2
+    far = sum(max(length - window - sink, 0) for sink in range(sinks))
+    far_ahead = sum(max(sink - window + 1, 0) for sink in range(sinks))
+    return length + earlier + far + (0 if causal else earlier + far_ahead)
 
 
 def training_flops(network: Network, batch: int, source_length: int, target_length: int) -> int:
     config, attention, products = network.config, 0, 0
     for side in network.sides:
         length = target_length if side == "decoder" else source_length
-        spec, causal = config.layer_spec(side), config.is_causal(side)
         for variant in config.variants(side):
-            attention += attention_flops(variant, spec, batch, length, causal)
+            attention += attention_flops(config.mixture(side, variant), batch, length)
             products += length * _feed_forward(config)
             if side == "decoder" and "encoder" in network.sides:
                 per_feature = (source_length + length) * config.width + source_length * length

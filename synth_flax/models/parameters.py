@@ -12,6 +12,7 @@ from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.layer_groups import is_stacked, unstacked_paths
 from synth_flax.models.networks import Network
 from synth_flax.synthesizers.base import TABLE
+from synth_flax.synthesizers.registry import Mixture
 
 Path = tuple[str, ...]
 Leaf = TypeVar("Leaf")
@@ -49,7 +50,7 @@ def tensor_axis(path: Path) -> int | None:
     elif module in ("down", "output"):
         axis = 0 if name == "kernel" else None
     elif module == "embedding" or {"attention", "cross_attention", "position_bias"} & set(path):
-        axis = None if name == "mixing" else 0
+        axis = None if name in ("mixing", "scale") else 0
     else:
         axis = None
     return None if axis is None else axis + is_stacked(path)
@@ -80,6 +81,9 @@ class LayerAddress(NamedTuple):
 
     def variant(self, config: ModelConfig) -> str:
         return config.variants(self.side)[self.number]
+
+    def mixture(self, config: ModelConfig) -> Mixture:
+        return config.mixture(self.side, self.variant(config))
 
     def logits_path(self, collection: str) -> Path:
         return (collection, self.side, f"layer_{self.number}", "attention", "logits")

@@ -33,7 +33,7 @@ def cache_bytes(network: Network) -> int:
     tokens = jnp.ones((1, network.config.max_target_length), jnp.int32)
     prefill = functools.partial(network.apply, method="prefill")
     _, states = jax.eval_shape(prefill, variable_shapes(network), tokens, tokens > 0)
-    arrays = [(state.cache.attention.keys, state.cache.attention.values) for state in states]
+    arrays = [dataclasses.replace(state.cache.attention, lengths=None) for state in states]
     return size_in_bytes(arrays)
 
 

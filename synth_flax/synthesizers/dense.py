@@ -1,17 +1,19 @@
 """Dense Synthesizer: the logits of token i are `W2 · relu(W1 x_i + b1) + b2`."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.logits import Features, Logits
-from synth_flax.synthesizers.base import Cost, LayerSpec, Synthesizer
+from synth_flax.synthesizers.base import Cost, Synthesizer
 
 
 class Dense(Synthesizer):
     """Each token predicts its own row of logits."""
 
-    linear_in = ("kernel", "bias")
+    position_axes: ClassVar = {"kernel": (1,), "bias": (1,)}
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
@@ -25,6 +27,11 @@ class Dense(Synthesizer):
         key = jnp.concatenate([kernel, bias[..., None]], axis=-1).astype(self.spec.dtype)
         return Logits(terms=((Features(query, key),),))
 
-    @staticmethod
-    def cost(spec: LayerSpec) -> Cost:
-        return Cost(per_token=spec.width * spec.head_dim, per_pair=spec.head_dim)
+    def cost(self) -> Cost:
+        return Cost(per_token=self.spec.width * self.spec.head_dim, per_pair=self.spec.head_dim)
+
+    def linear_in(self) -> tuple[str, ...]:
+        return ("kernel", "bias")
+
+    def fan_in(self, name: str, array: jax.Array) -> int:
+        return self.spec.head_dim if name == "kernel" else super().fan_in(name, array)

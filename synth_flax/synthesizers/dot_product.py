@@ -4,22 +4,35 @@ import flax.linen as nn
 import jax
 
 from synth_flax.attention.logits import Features, Logits
-from synth_flax.synthesizers.base import Cost, LayerSpec, Synthesizer
+from synth_flax.synthesizers.base import Cost, HeadProjection, Synthesizer
 
 
 class DotProduct(Synthesizer):
     """The Transformer: queries times keys."""
 
-    linear_in = ("query",)
+    tied_to_length = False
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        size, use_bias = self.spec.head_dim, self.spec.use_bias
-        query = self.project("query", x_BxLxW, size, use_bias)
-        key = self.project("key", x_BxLxW, size, use_bias)
-        scale = size**-0.5 if self.spec.scale_logits else 1
-        return Logits(terms=((Features(query * scale, key),),))
+        return Logits(terms=((self.features(x_BxLxW),),))
 
-    @staticmethod
-    def cost(spec: LayerSpec) -> Cost:
-        return Cost(per_token=2 * spec.width * spec.head_dim, per_pair=spec.head_dim)
+    @nn.nowrap
+    def features(self, x_BxLxW: jax.Array) -> Features:
+        spec = self.spec
+
+        def side(name: str, heads: int) -> jax.Array:
+            y = HeadProjection(heads, spec.head_dim, spec.use_bias, spec.dtype, name=name)(x_BxLxW)
+            if not spec.query_key_norm:
+                return y
+            return nn.RMSNorm(spec.norm_epsilon, spec.dtype, name=f"{name}_norm")(y)
+
+        scale = spec.head_dim**-0.5 if spec.scale_logits else 1
+        return Features(side("query", spec.num_heads) * scale, side("key", spec.groups))
+
+    def cost(self) -> Cost:
+        spec = self.spec
+        projections = 1 + spec.groups / spec.num_heads
+        return Cost(per_token=projections * spec.width * spec.head_dim, per_pair=spec.head_dim)
+
+    def linear_in(self) -> tuple[str, ...]:
+        return ("query_norm",) if self.spec.query_key_norm else ("query",)

@@ -1,10 +1,12 @@
 """Random Synthesizers: the logits are a table `R[i, j]`, whatever the input."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 
 from synth_flax.attention.logits import Logits
-from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Cost, LayerSpec, Synthesizer
+from synth_flax.synthesizers.base import TABLE, TABLE_STDDEV, Synthesizer, Weights
 
 CONSTANTS = "constants"
 
@@ -12,7 +14,9 @@ CONSTANTS = "constants"
 class Random(Synthesizer):
     """One trained table a head."""
 
-    linear_in = (TABLE,)
+    position_axes: ClassVar = {TABLE: (1, 2)}
+    leaner = "factorized_random"
+    holds_any_table = True
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
@@ -22,9 +26,11 @@ class Random(Synthesizer):
     def table(self, shape: tuple[int, ...]) -> jax.Array:
         return self.param(TABLE, nn.initializers.normal(TABLE_STDDEV), shape)
 
-    @staticmethod
-    def cost(spec: LayerSpec) -> Cost:
-        return Cost()
+    def linear_in(self) -> tuple[str, ...]:
+        return (TABLE,)
+
+    def from_mean_attention(self, logits_HxLxL: jax.Array, weights: Weights) -> Weights:
+        return {TABLE: self.resize(TABLE, logits_HxLxL, weights[TABLE].shape)}
 
 
 class FixedRandom(Random):

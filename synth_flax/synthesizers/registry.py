@@ -1,20 +1,30 @@
-"""The variants by name, and their mixtures: `Σ α_n S_n(X)`."""
+"""The variants by name, their options, and their mixtures: `Σ α_n S_n(X)`."""
 
+import dataclasses
 import functools
 import operator
-from typing import Literal
+import re
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from synth_flax.attention.logits import Logits
+from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError, require_known
-from synth_flax.synthesizers.base import LayerSpec, Synthesizer
+from synth_flax.synthesizers import probing
+from synth_flax.synthesizers.base import LayerSpec, Synthesizer, option_names
 from synth_flax.synthesizers.dense import Dense
 from synth_flax.synthesizers.dot_product import DotProduct
 from synth_flax.synthesizers.factorized_dense import FactorizedDense
 from synth_flax.synthesizers.factorized_random import FactorizedRandom
+from synth_flax.synthesizers.local import LocalDense, LocalDotProduct, LocalRandom, LocalSynthesizer
 from synth_flax.synthesizers.random import FixedRandom, Random
+
+Mixing = Literal["learned", "sum"]
 
 VARIANTS: dict[str, type[Synthesizer]] = {
     "dot_product": DotProduct,
@@ -23,8 +33,42 @@ VARIANTS: dict[str, type[Synthesizer]] = {
     "random": Random,
     "fixed_random": FixedRandom,
     "factorized_random": FactorizedRandom,
+    "local_random": LocalRandom,
+    "local_dense": LocalDense,
+    "local_dot_product": LocalDotProduct,
 }
-Mixing = Literal["learned", "sum"]
+BUILT_IN = tuple(VARIANTS.values())
+# The built-in variants' options, each of which is an argument of the layer and a key of its own.
+NAMED_OPTIONS = tuple(dict.fromkeys(name for each in BUILT_IN for name in option_names(each)))
+
+
+class Options(dict[str, Any]):
+    """Variants' options by name. It is never changed, so it can be hashed with its module."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def register_variant(name: str, variant: type[Synthesizer]) -> None:
+    """Lets the layer and configs use your subclass of `Synthesizer` under this name.
+
+    A class of the same name may replace it, as when a notebook's cell is run again.
+    """
+    if not (isinstance(variant, type) and issubclass(variant, Synthesizer)):
+        raise UserError(f"register_variant takes a subclass of Synthesizer, not {variant!r}")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name) or name == "mixing":
+        raise UserError(f"a variant's name has letters, digits, '_' and '-'; it cannot be {name!r}")
+    if variant.__call__ is Synthesizer.__call__:
+        raise UserError(f"{variant.__name__} needs a method __call__(self, x)")
+    earlier = VARIANTS.get(name, variant)
+    if earlier is not variant and (earlier in BUILT_IN or earlier.__name__ != variant.__name__):
+        raise UserError(f"{variant.__name__} needs a name of its own; {name!r} is taken")
+    for field in dataclasses.fields(variant):
+        if field.name != "spec" and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{variant.__name__}'s option {field.name} needs a default")
+    VARIANTS[name] = variant
+    if earlier is not variant:
+        jax.clear_caches()  # Compiled programs know a variant only by its name.
 
 
 def parse_variant(variant: str) -> tuple[str, ...]:
@@ -37,19 +81,98 @@ def parse_variant(variant: str) -> tuple[str, ...]:
     return parts
 
 
+def is_tied_to_length(variant: str) -> bool:
+    return any(VARIANTS[part].tied_to_length for part in parse_variant(variant))
+
+
+def gather_options(owner: Any, prefix: str = "") -> Options:
+    """Those of a layer or a config: its `options`, and the built-in ones that it has by name."""
+    known = {name for variant in VARIANTS.values() for name in option_names(variant)}
+    for name in owner.options:
+        if name in NAMED_OPTIONS:
+            raise UserError(f"set {prefix}{name} itself, and not in {prefix}options")
+        require_known(f"option in {prefix}options", name, sorted(known))
+    return Options({name: getattr(owner, name) for name in NAMED_OPTIONS}, **owner.options)
+
+
 class Mixture(nn.Module):
     """Adds its parts' logits. Learned weights are a softmax, so they always sum to 1."""
 
     variant: str
     mixing: Mixing
     spec: LayerSpec
+    options: Mapping[str, Any] = Options()
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
         parts = [
-            VARIANTS[name](self.spec, name=name)(x_BxLxW) for name in parse_variant(self.variant)
+            probing.normalised(self._part(name, name=name), x_BxLxW)
+            for name in parse_variant(self.variant)
         ]
-        if self.mixing == "learned" and len(parts) > 1:
+        if self.learns_weights:
             alpha = jax.nn.softmax(self.param("mixing", nn.initializers.zeros, (len(parts),)))
             parts = [part.scaled(weight) for part, weight in zip(parts, alpha, strict=True)]
         return functools.reduce(operator.add, parts)
+
+    @property
+    def learns_weights(self) -> bool:
+        return self.mixing == "learned" and len(parse_variant(self.variant)) > 1
+
+    @property
+    def parts(self) -> dict[str, Synthesizer]:
+        """Each variant with its options and no weights, to be asked about itself."""
+        return {name: self._part(name, parent=None) for name in parse_variant(self.variant)}
+
+    @property
+    def local_part(self) -> LocalSynthesizer | None:
+        """If every part is local, one of them, whose window and sinks the layer's mask takes."""
+        local = [part for part in self.parts.values() if isinstance(part, LocalSynthesizer)]
+        return local[0] if len(local) == len(self.parts) else None
+
+    @property
+    def is_tokenwise(self) -> bool:
+        """Whether decoding can describe each new token's logits from that token alone."""
+        return all(traits.tokenwise for traits in self._traits().values())
+
+    @nn.nowrap
+    def windowed(self, mask: Mask) -> Mask:
+        local = self.local_part
+        return dataclasses.replace(mask, window=local.window, sinks=local.sinks) if local else mask
+
+    @nn.nowrap
+    def checked_input(self, x_BxLxW: jax.Array, mask: Mask) -> jax.Array:
+        """Refuses a part that would see past the mask, and zeroes padding that it could read."""
+        for name, traits in self._traits().items():
+            traits.require_fit(name, mask)
+        if self.is_tokenwise or mask.valid is None:
+            return x_BxLxW
+        return jnp.where(mask.valid[..., None], x_BxLxW, 0)
+
+    @nn.nowrap
+    def _traits(self) -> dict[str, probing.Traits]:
+        """Only users' variants are probed. The tests probe the others."""
+        parts = self.parts.items()
+        return {name: probing.traits(part) for name, part in parts if type(part) not in BUILT_IN}
+
+    @nn.nowrap
+    def _part(self, part: str, **placement: Any) -> Synthesizer:
+        variant = VARIANTS[part]
+        given = [name for name in option_names(variant) if name in self.options]
+        own = {name: _typed(variant, name, self.options[name]) for name in given}
+        return variant(self.spec, **own, **placement)
+
+
+def _typed(variant: type[Synthesizer], name: str, value: Any) -> Any:
+    """A config's options are text, which the type of the variant's field gives its meaning."""
+    if not isinstance(value, str):
+        return value
+    import pydantic  # The layer alone does without it.
+
+    kind = next(field.type for field in dataclasses.fields(variant) if field.name == name)
+    if isinstance(kind, str):
+        kind = typing.get_type_hints(variant)[name]
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        raise UserError(f"option {name} of {variant.__name__} is {value!r}: {problem}") from None

@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 import functools
+import operator
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -15,9 +15,8 @@ from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
 from synth_flax.models.shapes import unscanned, variable_shapes
-from synth_flax.synthesizers.factorized_dense import factor_sizes
-from synth_flax.synthesizers.registry import VARIANTS, Mixing, parse_variant
-from synth_flax.transfer.lengths import resize
+from synth_flax.synthesizers.base import resize_rows
+from synth_flax.synthesizers.registry import NAMED_OPTIONS, Mixture
 
 # One layer's `Mixture`, by paths such as `("params", "random", "table")`.
 Flat = dict[Path, jax.Array]
@@ -27,42 +26,57 @@ MIXING = ("params", "mixing")
 _REPLACEABLE = {"logits", "position_bias", "head"}
 
 
-class Recipe(NamedTuple):
-    parts: tuple[str, ...]
-    mixing: Mixing
-
-    @classmethod
-    def of(cls, variant: str, mixing: Mixing) -> "Recipe":
-        parts = parse_variant(variant)
-        return cls(parts, mixing if len(parts) > 1 else "sum")
-
-    def keeps_all_of(self, before: "Recipe") -> bool:
-        return set(before.parts) <= set(self.parts)
-
-    def weights(self, variables: Flat) -> dict[str, jax.Array | float]:
-        """Each part's α."""
-        if self.mixing == "sum":
-            return dict.fromkeys(self.parts, 1.0)
-        return dict(zip(self.parts, jax.nn.softmax(variables[MIXING]), strict=True))
+def part_weights(mixture: Mixture, variables: Flat) -> dict[str, jax.Array | float]:
+    """Each part's α."""
+    if not mixture.learns_weights:
+        return dict.fromkeys(mixture.parts, 1.0)
+    return dict(zip(mixture.parts, jax.nn.softmax(variables[MIXING]), strict=True))
 
 
-def scale_parts(variables: Flat, factors: Mapping[str, jax.Array | float]) -> Flat:
+def keeps_all_parts(before: Mixture, after: Mixture) -> bool:
+    """Then the layer can go on giving what it gave. A window that opens or closes changes that."""
+    same_reach = (before.local_part is None) == (after.local_part is None)
+    return same_reach and before.parts.keys() <= after.parts.keys()
+
+
+def inherited_parts(before: Mixture, after: Mixture) -> dict[str, str]:
+    """For each part that starts from trained weights, the part that had them."""
+    gone = [name for name in before.parts if name not in after.parts]
+    heirs = {
+        new: old
+        for new, part in after.parts.items()
+        for old in gone
+        if old in part.takes_weights_of
+    }
+    return heirs | {name: name for name in after.parts if name in before.parts}
+
+
+def scale_parts(
+    mixture: Mixture, variables: Flat, factors: Mapping[str, jax.Array | float]
+) -> Flat:
     """Multiplies the logits of each named part by its factor."""
+    linear_in = {name: part.linear_in() for name, part in mixture.parts.items()}
+    for name, factor in factors.items():
+        if not linear_in[name] and not (isinstance(factor, float) and factor == 1):
+            raise UserError(
+                f"the variant '{name}' cannot join or leave a trained mixture, as its logits "
+                "cannot be scaled; give it a method linear_in"
+            )
 
     def scale(path: Path, array: jax.Array) -> jax.Array:
         _, part, *inside = path
-        is_scaled = part in factors and inside[0] in VARIANTS[part].linear_in
+        is_scaled = part in factors and inside[0] in linear_in[part]
         return array * factors[part] if is_scaled else array
 
     return {path: scale(path, array) for path, array in variables.items()}
 
 
-def remix(old: Flat, new: Flat, before: Recipe, after: Recipe) -> Flat:
+def remix(old: Flat, new: Flat, before: Mixture, after: Mixture) -> Flat:
     """`new` has the kept parts' weights already. If all are kept, the others start at zero."""
-    was, now = before.weights(old), after.weights(new)
-    factors = {part: was[part] / now[part] for part in after.parts if part in was}
-    silenced = dict.fromkeys(after.parts, 0.0) if after.keeps_all_of(before) else {}
-    return scale_parts(new, {**silenced, **factors})
+    was, now = part_weights(before, old), part_weights(after, new)
+    factors = {heir: was[name] / now[heir] for heir, name in inherited_parts(before, after).items()}
+    silenced = dict.fromkeys(after.parts, 0.0) if keeps_all_parts(before, after) else {}
+    return scale_parts(after, new, {**silenced, **factors})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Transfer:
         for layer in layer_addresses(self.after):
             if self._source_layer(layer) not in layer_addresses(self.before):
                 raise UserError(f"the saved model has no layer {layer}")
-            self._check_factors(layer)
+            self._check_options(layer)
         for path in self.new:
             if not _REPLACEABLE & set(path):
                 raise UserError(f"the saved model has no {_name(path)}")
@@ -87,9 +101,11 @@ class Transfer:
             if not (headless or _REPLACEABLE & set(path)):
                 raise UserError(f"the new model has no place for {_name(path)}")
         for path in self.resized:
+            was = self._old[self._sources[path]]
             if not {"logits", "positions"} & set(path):
-                was, now = self._old[self._sources[path]], self._new[path]
-                raise UserError(f"{_name(path)} was {was} and is now {now}")
+                raise UserError(f"{_name(path)} was {was} and is now {self._new[path]}")
+            # A variant that cannot be resized says so now.
+            jax.eval_shape(functools.partial(self._resize, path), jax.ShapeDtypeStruct(was, "f"))
 
     @property
     def new(self) -> list[Path]:
@@ -103,31 +119,30 @@ class Transfer:
     def resized(self) -> list[Path]:
         return [path for path, old in self._sources.items() if self._old[old] != self._new[path]]
 
-    @property
+    @functools.cached_property
     def remixed(self) -> list[LayerAddress]:
-        return [x for x in layer_addresses(self.after) if len(set(self.recipes(x))) > 1]
+        def recipe(mixture: Mixture) -> object:
+            return list(mixture.parts), mixture.learns_weights
+
+        layers = layer_addresses(self.after)
+        return [x for x in layers if operator.ne(*map(recipe, self.mixtures(x)))]
 
     @property
     def changes_nothing(self) -> bool:
         return self._old == self._new and not (self.new or self.remixed)
 
-    def recipes(self, layer: LayerAddress) -> tuple[Recipe, Recipe]:
+    def mixtures(self, layer: LayerAddress) -> tuple[Mixture, Mixture]:
         """How a layer of the new network made its logits before, and how it does now."""
-        before, after = self.before.config, self.after.config
-        return (
-            Recipe.of(self._source_layer(layer).variant(before), before.mixing),
-            Recipe.of(layer.variant(after), after.mixing),
-        )
+        before = self._source_layer(layer).mixture(self.before.config)
+        return before, layer.mixture(self.after.config)
 
     def __call__(self, old: Variables, fresh: Variables) -> Variables:
         """Takes what `old` lacks from `fresh`, the new network's. Gives the layers unstacked."""
         was, now = flatten_dict(unstack_layers(old)), flatten_dict(unstack_layers(fresh))
-        now |= {
-            path: resize(was[source], now[path].shape) for path, source in self._sources.items()
-        }
+        now |= {path: self._resize(path, was[source]) for path, source in self._sources.items()}
         for layer in self.remixed:
             own_before, own = self._source_layer(layer).select(was), layer.select(now)
-            now |= layer.place(remix(own_before, own, *self.recipes(layer)))
+            now |= layer.place(remix(own_before, own, *self.mixtures(layer)))
         return unflatten_dict(now)
 
     def report(self) -> Iterator[str]:
@@ -148,6 +163,10 @@ class Transfer:
         """For each new path that is loaded, its old one."""
         stale = {(*layer.logits_path("params"), "mixing") for layer in self.remixed}
         sources = {path: (path[0], self._source_side(path[1]), *path[2:]) for path in self._new}
+        for layer in self.remixed:
+            inherited = inherited_parts(*self.mixtures(layer))
+            for path in layer.place(layer.select(self._new)):
+                sources[path] = (*sources[path][:5], inherited.get(path[5], path[5]), *path[6:])
         return {
             path: source
             for path, source in sources.items()
@@ -161,16 +180,24 @@ class Transfer:
     def _source_layer(self, layer: LayerAddress) -> LayerAddress:
         return layer if layer.side in self.before.sides else layer._replace(side="decoder")
 
-    def _check_factors(self, layer: LayerAddress) -> None:
-        """Factors of another size would be cropped like positions, and mean something else."""
-        before = self.before.config.layer_spec(self._source_layer(layer).side)
-        after = self.after.config.layer_spec(layer.side)
-        kept = set.intersection(*(set(recipe.parts) for recipe in self.recipes(layer)))
-        was, now = (factor_sizes(spec.max_length, spec.factor_size)[1] for spec in (before, after))
-        if "factorized_dense" in kept and was != now:
-            raise UserError(f"the factor size of {layer} was {was} and is now {now}")
-        if "factorized_random" in kept and before.rank != after.rank:
-            raise UserError(f"model.rank was {before.rank} and is now {after.rank}")
+    def _resize(self, path: Path, array: jax.Array) -> jax.Array:
+        shape = self._new[path]
+        if array.shape == shape:
+            return array
+        if path[-1] == "positions" and "logits" not in path:
+            return resize_rows(array, 0, shape[0])
+        layer = next(layer for layer in layer_addresses(self.after) if layer.select({path: None}))
+        part, *inside = path[5:]
+        return layer.mixture(self.after.config).parts[part].resize("/".join(inside), array, shape)
+
+    def _check_options(self, layer: LayerAddress) -> None:
+        """Under other options, trained weights would mean something else even if they fit."""
+        before, after = (mixture.parts for mixture in self.mixtures(layer))
+        for name in before.keys() & after.keys():
+            was, now = before[name].fixed_options(), after[name].fixed_options()
+            for option in (option for option in was if was[option] != now[option]):
+                key = f"model.{option}" if option in NAMED_OPTIONS else f"model.options.{option}"
+                raise UserError(f"in {layer}, {key} was {was[option]} and is now {now[option]}")
 
 
 def summarise(paths: Collection[Path]) -> str:

@@ -21,11 +21,14 @@ from tests import reference
 BATCH, HEADS, WIDTH, RANK = 4, 2, 12, 3
 MAX_LENGTH = 13  # Prime, so no block divides it and no two factors make it.
 SMALL_BLOCK = 5
+WINDOW, SINKS = 3, 2
 
 # `:sum` asks for the plain sum. Between them, these join every form of logits to every other.
 MIXTURES = [
     "random+dot_product",
     "dense+dot_product:sum",
+    "local_random+local_dense+local_dot_product",
+    "local_dense+local_dot_product+dot_product",
     "fixed_random+factorized_random+random",
     "factorized_random+factorized_dense+dense",
 ]
@@ -35,6 +38,7 @@ EVERY_VARIANT = [*VARIANTS, *MIXTURES]
 def make_layer(name, **options):
     variant, _, mixing = name.partition(":")
     defaults = {"num_heads": HEADS, "max_length": MAX_LENGTH, "rank": RANK}
+    defaults |= {"window": WINDOW, "sinks": SINKS}
     return SynthesizerAttention(variant, mixing=mixing or "learned", **defaults | options)
 
 
@@ -102,7 +106,9 @@ def dropout_rngs():
 
 
 def dropout_pattern(layer, length):
-    return layer.apply({}, length, rngs=dropout_rngs(), method="_dropout_pattern")
+    span = layer.window if layer.causal else 2 * layer.window - 1
+    keys = span + layer.sinks if reference.is_windowed(layer) else length
+    return layer.apply({}, length, keys, rngs=dropout_rngs(), method="_dropout_pattern")
 
 
 def cotangent(shape):

@@ -95,3 +95,18 @@ def test_the_harness_reaches_each_path(path, tile):
     shapes = {each.outvars[0].aval.shape for each in traced if each.primitive.name == "exp"}
     heads, queries = tile
     assert max(shapes) == (harness.BATCH, heads, queries, harness.MAX_LENGTH)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "masks", "groups"),
+    [
+        ("dot_product", "whole", packed, 2),
+        ("dense+dot_product", "blocks", padded, 1),
+        ("random", "blocks", padded, 2),
+        ("local_dot_product", "whole", packed, 2),
+    ],
+)
+def test_grouped_heads_with_rotation_and_norms(name, path, masks, groups):
+    modern = {"rotary": True, "query_key_norm": True, "query_key_value_bias": True, "head_dim": 5}
+    layer = make_layer(name, causal=True, num_heads=4, num_kv_heads=groups, **modern)
+    check(layer, path, masks())

@@ -34,9 +34,9 @@ def check_decoding(layer, lengths, valid, tolerance=1e-4):
     for step in range(MAX_LENGTH - lengths.min() + 1):
         fits, positions = lengths + step < MAX_LENGTH, np.minimum(lengths + step, MAX_LENGTH - 1)
         y, cache = decode(variables, x[rows, positions, None], cache)
-        assert_close(
-            np.float32(y)[:, 0], np.where(fits[:, None], expected[rows, positions], np.nan)
-        )
+        assert_close(np.float32(y)[fits, 0], expected[rows, positions][fits])
+        # A window's ring never fills.
+        assert (np.isnan(np.float32(y))[~fits] != reference.is_windowed(layer)).all()
 
 
 @pytest.mark.parametrize("name", EVERY_VARIANT)
@@ -64,12 +64,51 @@ def test_only_dot_product_caches_keys(name):
     layer = make_layer(name, causal=True)
     prefill = functools.partial(layer.apply, method="prefill")
     _, cache = jax.eval_shape(prefill, harness.make_variables(layer), make_input(PROMPT_WIDTH))
-    arrays = 2 if "dot_product" in name else 1
+    arrays = 1 + name.count("dot_product")
+    slots = harness.WINDOW + harness.SINKS if reference.is_windowed(layer) else MAX_LENGTH
     assert sum(leaf.size for leaf in jax.tree.leaves(cache)) == BATCH * (
-        arrays * MAX_LENGTH * harness.WIDTH + 1
+        arrays * slots * harness.WIDTH + 1
     )
     # Beam search reorders every leaf along its first axis.
     chex.assert_tree_shape_prefix(cache, (BATCH,))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("local_dense+local_dot_product", {"rotary": True, "position_bias": "recency"}),
+        ("local_random", {"window": 1, "sinks": 3, "position_bias": "relative"}),
+        ("dot_product+local_random", {"rotary": True, "num_heads": 4, "num_kv_heads": 2}),
+    ],
+)
+def test_ragged_chunks_of_any_size_equal_the_full_pass(name, options):
+    layer = make_layer(name, causal=True, max_length=None, **options)
+    variables, rng, length, chunk = harness.make_variables(layer), np.random.default_rng(0), 160, 7
+    x, rows = make_input(length), np.arange(BATCH)[:, None]
+    expected = reference.attention(layer, variables, x)
+    done = np.array([5, 1, 0, 2])
+    prefill = functools.partial(layer.apply, method="prefill", slots=length)
+    _, cache = jax.jit(prefill)(variables, x[:, :5], np.arange(5) < done[:, None])
+    extend = jax.jit(functools.partial(layer.apply, method="extend"))
+    while done.min() < length:
+        counts = np.minimum(rng.integers(chunk + 1, size=BATCH), length - done)
+        valid = np.arange(chunk) < counts[:, None]
+        positions = np.minimum(done[:, None] + np.arange(chunk), length - 1)
+        tokens = np.where(valid[..., None], x[rows, positions], 99)
+        y, cache = extend(variables, tokens, cache, valid)
+        np.testing.assert_allclose(
+            np.asarray(y)[valid], expected[rows, positions][valid], atol=3e-4
+        )
+        done += counts
+    assert cache.values.shape[1] == (layer.num_kv_heads or layer.num_heads)
+
+
+def test_a_global_layer_with_no_max_length_is_told_the_size_of_its_cache():
+    layer = make_layer("dot_product", causal=True, max_length=None)
+    with pytest.raises(ValueError, match="needs at least as many slots"):
+        jax.eval_shape(
+            functools.partial(layer.init, method="prefill"), jax.random.key(0), make_input()
+        )
 
 
 def test_a_bidirectional_layer_has_no_cache():

@@ -13,7 +13,14 @@ from synth_flax.layers.config import ModelConfig
 from synth_flax.models.parameters import LayerAddress
 
 CONFIG = ModelConfig(
-    width=8, num_layers=1, num_heads=2, max_length=9, rank=2, position_bias="recency"
+    width=8,
+    num_layers=1,
+    num_heads=2,
+    max_length=9,
+    rank=2,
+    window=3,
+    sinks=1,
+    position_bias="recency",
 )
 LENGTH = 6
 
@@ -77,6 +84,8 @@ def test_an_entry_that_few_examples_reach_leans_on_its_diagonal():
         ("dot_product", "dense", 0.9),
         ("dot_product", "factorized_dense", 0.9),
         ("random", "factorized_random", 0.2),
+        ("local_dot_product", "local_dense", 0.9),
+        ("local_dense", "local_random", 0.95),
         ("random+dense", "fixed_random+dot_product", 0.5),
     ],
 )

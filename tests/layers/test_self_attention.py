@@ -1,11 +1,14 @@
 """The layer as its users meet it. Its numbers are checked in tests/attention."""
 
+from pathlib import Path
+
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import unflatten_dict
 
 from synth_flax import SynthesizerAttention
 from tests import reference
@@ -94,6 +97,12 @@ def test_head_dim_frees_the_width_from_the_number_of_heads():
         ({"max_length": 0}, "max_length must be at least 1"),
         ({"head_dim": 0}, "head_dim must be at least 1"),
         ({"rank": -1}, "rank must be at least 1"),
+        ({"window": 0}, "window must be at least 1"),
+        ({"sinks": -1}, "sinks must be at least 0"),
+        ({"max_length": None}, "'random' has weights by position, so it needs max_length"),
+        ({"num_kv_heads": 3}, "num_kv_heads 3 must divide the 2 heads"),
+        ({"options": {"rank": 2}}, "set rank itself"),
+        ({"options": {"windo": 2}}, "unknown option in options 'windo'"),
         ({"dropout_rate": 1.0}, "dropout_rate must be in"),
         ({"dropout_rate": -0.1}, "dropout_rate must be in"),
     ],
@@ -111,8 +120,35 @@ def test_bad_options_are_refused_at_construction(options, message):
         (make_input()[..., :11], {}, "does not divide the width 11"),
         (make_input(9), padded(), r"valid must be \[batch, length\] = \(4, 9\)"),
         (make_input(), {"segment_ids": packed()["segment_ids"][0]}, "segment_ids must be"),
+        (make_input(), {"mask": np.ones((2, 13, 13))}, r"mask must be \[batch, heads, length"),
+        (make_input(), {"bias": np.ones((4, 13))}, r"bias must be .* it is \(4, 13\)"),
     ],
 )
 def test_bad_inputs_are_refused(x, masks, message):
     with pytest.raises(ValueError, match=message):
         make_layer("random").init(jax.random.key(0), x, **masks)
+
+
+@pytest.mark.parametrize("name", ["random+dot_product", "local_dense"])
+def test_takes_any_mask_and_bias_and_returns_its_weights(name):
+    layer, rng = make_layer(name, causal=True, num_kv_heads=1), np.random.default_rng(0)
+    variables, x, valid = make_variables(layer), make_input(), padded()["valid"]
+    mask, bias = rng.random((4, 1, 13, 13)) < 0.7, rng.normal(size=(2, 13, 13))
+    apply = jax.jit(layer.apply, static_argnames="return_weights")
+    y, weights = apply(variables, x, valid, mask=mask, bias=bias, return_weights=True)
+    for row in range(4):
+        expected = reference.weights(layer, variables, x[row], valid[row], mask[row], bias)
+        np.testing.assert_allclose(weights[row], expected, atol=1e-5)
+        np.testing.assert_allclose(
+            y[row], reference.output(layer, variables, x[row], expected), atol=1e-4
+        )
+
+
+def test_a_released_layers_arguments_and_variables_give_what_they_gave():
+    saved = dict(np.load(Path(__file__).parents[1] / "fixtures" / "format_1" / "layer.npz"))
+    variant = "random+dense+factorized_dense+fixed_random+factorized_random+dot_product"
+    layer = SynthesizerAttention(
+        variant, 2, 7, True, 3, "learned", 2, "relative", 0.0, True, False, None, "xla", 2
+    )
+    x, y = saved.pop("x"), saved.pop("y")
+    np.testing.assert_allclose(jax.jit(layer.apply)(unflatten_dict(saved, "/"), x), y, atol=1e-5)

@@ -19,6 +19,19 @@ WRITERS = {
     "convolutional": Decoder(
         small(attention=("random", "dense"), feed_forward="convolutional", use_bias=True), VOCAB
     ),
+    "modern": Decoder(
+        small(
+            attention=("local_random", "dot_product"),
+            window=2,
+            sinks=1,
+            num_kv_heads=1,
+            position_embedding="rotary",
+            query_key_norm=True,
+            norm_position="after",
+            activation="silu",
+        ),
+        VOCAB,
+    ),
     "encoder_decoder": EncoderDecoder(
         small(
             encoder_attention=("factorized_random",),
@@ -82,6 +95,20 @@ def test_cached_decoding_equals_the_full_pass_so_no_future_token_leaks(network):
         np.testing.assert_allclose(logits, full[rows, lengths - 1], atol=1e-4)
         logits, states = run(tokens[rows, lengths], states, memory, method="step")
         lengths = lengths + 1
+
+
+@pytest.mark.parametrize("network", WRITERS.values(), ids=WRITERS)
+def test_a_prompt_in_ragged_chunks_equals_the_full_pass(network):
+    batch = batch_of(network, [[pair] for pair in pairs_for(network, [5, 5, 5])])
+    full, tokens = logits_of(network, batch), batch["inputs"]
+    run = functools.partial(jax.jit(network.apply, static_argnames="method"), variables_of(network))
+    memory, rows, lengths = run(batch, method="encode"), np.arange(3), np.array([2, 5, 4])
+    valid = np.arange(6) < lengths[:, None]
+    _, states = run(tokens[:, :3], valid[:, :3], memory, method="prefill")
+    logits, states = run(tokens[:, 3:6], valid[:, 3:], states, memory, method="extend")
+    np.testing.assert_allclose(logits[1:], full[rows, lengths - 1][1:], atol=1e-4)
+    logits, _ = run(tokens[rows, lengths], states, memory, method="step")
+    np.testing.assert_allclose(logits, full[rows, lengths], atol=1e-4)
 
 
 def test_the_classifier_ignores_padding_and_reads_every_token():

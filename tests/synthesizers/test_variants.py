@@ -19,7 +19,8 @@ from tests.attention.harness import EVERY_VARIANT, HEADS, RANK, WIDTH, make_inpu
 def test_parameter_count(name):
     layer = make_layer(name, max_length=20)
     parts = layer.variant.split("+")
-    logits = sum(reference.parameter_count(part, WIDTH, HEADS, 20, RANK, (4, 5)) for part in parts)
+    sizes = (WIDTH, HEADS, 20, RANK, (4, 5), 2 * harness.WINDOW - 1 + harness.SINKS)
+    logits = sum(reference.parameter_count(part, *sizes) for part in parts)
     alpha = len(parts) if layer.mixing == "learned" and len(parts) > 1 else 0
     params = harness.variable_shapes(layer)["params"]
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 2 * WIDTH**2 + logits + alpha
@@ -28,7 +29,7 @@ def test_parameter_count(name):
 def attention_weights(name):
     """Reads one head's weights off the output, by making token j's value the j-th unit vector."""
     length = 9
-    layer = make_layer(name, num_heads=1, max_length=length)
+    layer = make_layer(name, num_heads=1, max_length=length, window=length)
     variables = harness.make_variables(layer)
     variables["params"]["value"]["kernel"] = np.diag(np.float32(np.arange(WIDTH) < length))[None]
     variables["params"]["output"]["kernel"] = np.eye(WIDTH, dtype=np.float32)[None]

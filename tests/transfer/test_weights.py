@@ -10,13 +10,15 @@ from synth_flax.errors import UserError
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder
 from synth_flax.models.shapes import variable_shapes
+from synth_flax.synthesizers.base import resize_rows, resize_table
 from synth_flax.synthesizers.registry import VARIANTS
-from synth_flax.transfer.lengths import resize
 from synth_flax.transfer.lora import LoraConfig
 from synth_flax.transfer.weights import Transfer
 from tests.runs import named_leaves
 
-CONFIG = ModelConfig(width=8, num_layers=1, num_heads=2, max_length=9, rank=2, use_bias=True)
+CONFIG = ModelConfig(
+    width=8, num_layers=1, num_heads=2, max_length=9, rank=2, window=3, use_bias=True
+)
 BATCH = {"inputs": np.random.default_rng(0).integers(11, size=(2, 6))}
 EVERY_PART = "+".join(VARIANTS)
 
@@ -72,12 +74,18 @@ def test_a_grown_table_continues_its_diagonals_and_its_first_column(seed):
     def table(distances):
         return np.where(keys == 0, 9, by_distance[distances])[None].astype("f")
 
-    grown = resize(table(keys - queries)[:, :size, :size], (1, length, length))
+    grown = resize_table(table(keys - queries)[:, :size, :size], (1, 2), length)
     np.testing.assert_array_equal(grown, table(np.clip(keys - queries, 2 - size, size - 1)))
 
 
+def test_a_window_as_long_as_the_input_keeps_a_dot_products_weights_and_outputs():
+    before, after = network("dot_product"), network("local_dot_product", window=6)
+    old, new = moved(before, after)
+    np.testing.assert_allclose(outputs(after, new), outputs(before, old), atol=1e-5)
+
+
 def test_grown_rows_repeat_the_later_half():
-    assert resize(np.arange(4)[:, None], (9, 1))[:, 0].tolist() == [0, 1, 2, 3, 2, 3, 2, 3, 2]
+    assert resize_rows(np.arange(4)[:, None], 0, 9)[:, 0].tolist() == [0, 1, 2, 3, 2, 3, 2, 3, 2]
 
 
 def test_the_report_names_what_is_new_resized_and_dropped():
@@ -97,7 +105,8 @@ def test_the_report_names_what_is_new_resized_and_dropped():
         ({"use_bias": False}, "no place for decoder/layer_0/attention/output/bias"),
         ({"feed_forward_width": 4}, r"down/kernel was \(32, 8\) and is now \(4, 8\)"),
         ({"rank": 1}, "rank was 2 and is now 1"),
-        ({"max_target_length": 4}, "factor size of decoder:0 was 3 and is now 2"),
+        ({"max_target_length": 4}, "decoder:0, model.factor_size was 3 and is now 2"),
+        ({"window": 5}, "model.window was 3 and is now 5"),
     ],
 )
 def test_what_cannot_be_explained_is_refused(changes, message):

@@ -1,0 +1,109 @@
+"""The local variants: windows of any size, and programs that are linear in the length."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from synth_flax.attention.explicit import visible_pairs
+from synth_flax.attention.mask import Mask
+from synth_flax.models.flops import attention_flops
+from tests.attention import harness
+from tests.attention.harness import check, make_input, make_layer, packed, padded
+
+LOCAL = ["local_random", "local_dense", "local_dot_product"]
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "masks", "length", "options"),
+    [
+        (
+            "local_random",
+            "accelerator",
+            padded,
+            21,
+            {"causal": True, "position_bias": "recency", "sinks": 0},
+        ),
+        ("local_random", "accelerator", padded, 21, {"window": 9}),
+        ("local_dense", "accelerator", packed, 19, {"window": 2, "sinks": 4, "dropout_rate": 0.3}),
+        ("local_dot_product", "accelerator", packed, 26, {"causal": True, "window": 8}),
+        (
+            "local_dense+local_dot_product",
+            "whole",
+            padded,
+            5,
+            {"window": 40, "sinks": 7, "dropout_rate": 0.3},
+        ),
+        ("local_dot_product", "whole", None, 9, {"window": 1, "sinks": 0}),
+        ("local_random+local_dot_product", "whole", packed, 130, {"causal": True, "window": 32}),
+        (
+            "local_random+factorized_random",
+            "blocks",
+            padded,
+            13,
+            {"causal": True, "max_length": 13},
+        ),
+        ("local_dot_product+random", "blocks", packed, 13, {"window": 20, "max_length": 13}),
+    ],
+)
+def test_windows_and_sinks_of_any_size(name, path, masks, length, options):
+    layer = make_layer(name, **{"max_length": None} | options)
+    check(layer, path, masks(length) if masks else {}, make_input(length))
+
+
+@pytest.mark.parametrize("lead", [25, 200])
+def test_a_hidden_key_that_leads_on_the_shared_path(lead):
+    layer = make_layer("local_random", causal=True)
+    variables = harness.make_variables(layer)
+    variables["params"]["logits"]["local_random"]["table"][-1, 2] = lead
+    check(layer, "accelerator", padded(), variables=variables)
+
+
+@pytest.mark.parametrize("path", ["whole", "accelerator"])
+@pytest.mark.parametrize("name", LOCAL)
+def test_every_array_grows_with_the_length_alone_and_nothing_is_gathered(name, path):
+    layer = make_layer(name, max_length=None, dropout_rate=0.1)
+    variables, program = harness.variable_shapes(layer), harness.forward_and_backward(layer, path)
+
+    def traced(length):
+        return harness.equations(program, variables, make_input(length), packed(length))
+
+    short, long = traced(512), traced(2048)
+    largest = [
+        max(math.prod(v.aval.shape) for e in own for v in e.outvars) for own in (short, long)
+    ]
+    assert largest[1] <= 4 * largest[0]
+    assert not {"gather", "scatter-add"} & {each.primitive.name for each in long}
+
+
+@pytest.mark.parametrize("name", ["local_random+dot_product", "dot_product"])
+def test_logits_by_distance_are_not_made_a_table_beside_a_global_part(name):
+    layer, length = make_layer(name, max_length=None, causal=True, position_bias="relative"), 4096
+    arguments = (harness.variable_shapes(layer), make_input(length)[:1], {})
+    traced = harness.equations(harness.forward_and_backward(layer), *arguments)
+    assert max(math.prod(v.aval.shape) for each in traced for v in each.outvars) < length**2 / 2
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_query_sees_a_key_exactly_if_one_is_visible(causal):
+    rng = np.random.default_rng(0)
+    valid, segments = rng.random((64, 12)) < 0.3, np.cumsum(rng.random((64, 12)) < 0.2, 1)
+
+    @jax.jit
+    def both(valid, segments):
+        mask = Mask.create(causal, valid, segments).replace(window=2, sinks=3)
+        return mask.sees_a_key(), visible_pairs(mask, 64, 12).any(-1)[:, 0]
+
+    np.testing.assert_array_equal(*both(valid, segments))
+
+
+@pytest.mark.parametrize(
+    ("causal", "window", "sinks"), [(True, 3, 2), (False, 2, 5), (True, 20, 1)]
+)
+def test_flops_count_the_pairs_that_are_seen(causal, window, sinks):
+    layer = make_layer("local_dot_product", causal=causal, window=window, sinks=sinks)
+    queries, keys = np.indices((11, 11))
+    seen = ((abs(queries - keys) < window) | (keys < sinks)) & ((keys <= queries) | (not causal))
+    forward = 11 * 4 * 12 * 12 + 2 * seen.sum() * 12
+    assert attention_flops(layer.mixture(12, "float32"), 1, 11) == 6 * forward
