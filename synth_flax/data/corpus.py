@@ -10,11 +10,12 @@ near each other share one, and a small corpus, or else its offsets, is fetched o
 import bisect
 import collections
 import dataclasses
+import errno
+import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -26,9 +27,11 @@ from synth_flax.errors import UserError
 
 OFFSET = np.dtype("<i8")
 MOST_BYTES_KEPT = 2**27
-REQUESTS_AT_ONCE = 96
+REQUESTS_AT_ONCE = 256
+# A failed request is sent again this often, which takes about a minute.
+RETRIES = 6
 # Two ranges share a request if less than this lies between them, up to a longest request.
-GAP_BYTES, REQUEST_BYTES = 2**16, 2**20
+GAP_BYTES, REQUEST_BYTES = 2**16, 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +148,7 @@ class _ShardFiles:
         found = self._from_bucket(ranges) if self._is_remote else self._from_disk(ranges)
         for each, content in found.items():
             if len(content) != each.stop - each.start:
-                path = self._paths[each.shard]
-                raise UserError(f"{path} is cut short; delete {path.parent} to tokenise it again")
+                raise self._damaged(each.shard)
         return [found[each] for each in ranges]
 
     def _from_disk(self, ranges: Sequence[_Range]) -> dict[_Range, bytes]:
@@ -162,21 +164,51 @@ class _ShardFiles:
 
     def _from_bucket(self, ranges: Sequence[_Range]) -> dict[_Range, bytes]:
         in_heads = {each for each in ranges if each.stop <= self._head_sizes[each.shard]}
-        absent = list({each.shard for each in in_heads}.difference(self._heads))
-        found: dict[_Range, bytes] = {}
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            self._heads.update(zip(absent, pool.map(self._fetch_head, absent), strict=True))
-            for some in pool.map(self._fetch, _neighbours(set(ranges) - in_heads)):
-                found |= some
-        return found | {each: self._heads[each.shard][each.start : each.stop] for each in in_heads}
+        absent = {each.shard for each in in_heads}.difference(self._heads)
+        heads = [_Range(number, 0, self._head_sizes[number]) for number in absent]
+        self._heads.update((head.shard, content) for head, content in self._fetch(heads))
+        found = {each: self._heads[each.shard][each.start : each.stop] for each in in_heads}
+        groups = _neighbours(set(ranges) - in_heads)
+        spans = [group[0]._replace(stop=max(each.stop for each in group)) for group in groups]
+        for group, ((_, first, _), content) in zip(groups, self._fetch(spans), strict=True):
+            found |= {each: content[each.start - first : each.stop - first] for each in group}
+        return found
 
-    def _fetch_head(self, number: int) -> bytes:
-        return files.read_range(self._paths[number], 0, self._head_sizes[number])
+    def _fetch(self, ranges: Sequence[_Range]) -> Iterator[tuple[_Range, bytes]]:
+        """Makes a request for each range, and holds only the answers of those under way."""
+        requests = ((each, self._request(each)) for each in ranges)
+        under_way = collections.deque(itertools.islice(requests, REQUESTS_AT_ONCE))
+        while under_way:
+            each, request = under_way.popleft()
+            try:
+                content = request.result().value
+            except ValueError as error:  # TensorStore has no other kind.
+                if str(error).startswith("OUT_OF_RANGE"):
+                    raise self._damaged(each.shard) from error
+                cause = f"a request to the bucket failed: {str(error).partition(' [')[0]}"
+                raise ConnectionError(errno.EIO, cause, str(self._paths[each.shard])) from error
+            under_way.extend(itertools.islice(requests, 1))
+            yield each, content
 
-    def _fetch(self, group: list[_Range]) -> dict[_Range, bytes]:
-        number, first, _ = group[0]
-        content = files.read_range(self._paths[number], first, max(each.stop for each in group))
-        return {each: content[each.start - first : each.stop - first] for each in group}
+    def _request(self, each: _Range) -> Any:
+        bucket, _, name = str(self._paths[each.shard]).removeprefix("gs://").partition("/")
+        return _open_bucket(bucket, RETRIES).read(name, byte_range=slice(each.start, each.stop))
+
+    def _damaged(self, number: int) -> UserError:
+        path = self._paths[number]
+        return UserError(f"{path} is cut short or gone; delete {path.parent} to tokenise it again")
+
+
+@functools.cache
+def _open_bucket(name: str, retries: int) -> Any:
+    """TensorStore makes a request in a fraction of gcsfs's time, and outside Python's lock."""
+    import tensorstore
+
+    context = {
+        "gcs_request_concurrency": {"limit": REQUESTS_AT_ONCE},
+        "gcs_request_retries": {"max_retries": retries},
+    }
+    return tensorstore.KvStore.open({"driver": "gcs", "bucket": name, "context": context}).result()
 
 
 def _neighbours(ranges: set[_Range]) -> list[list[_Range]]:

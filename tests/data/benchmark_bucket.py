@@ -2,12 +2,14 @@
 
     python -m tests.data.benchmark_bucket
 
-The bucket is the tests' emulator on 127.0.0.1, with a delay added to each request. The loader runs
-in a process of its own, whose peak memory is reported. The emulator holds the corpus in memory.
+The bucket is the tests' proxy on 127.0.0.1, which adds a delay to each request. It answers from
+files, because the emulator behind it copies a whole object for each range, and would be what is
+measured. The loader runs in a process of its own, whose peak memory is reported.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import re
@@ -45,17 +47,34 @@ def measure(shards, options):
     windows = TrainingWindows(corpus, corpus.num_tokens, options.length, seed=0)
     schedule = Schedule([windows], [1], Shape(0, options.length), options.batch_size, 0, 1, False)
     before, start, tokens = peak_megabytes(), time.perf_counter(), 0
+    cpu_start = time.process_time()
     with contextlib.closing(load_batches(schedule, np.arange(rows), None, dict)) as batches:
         for _ in range(options.reads * READ_AT_ONCE // rows):
             tokens += int(next(batches)["weights"].sum())
-        seconds = time.perf_counter() - start
-    speed = {"tokens": tokens, "tokens_per_second": round(tokens / seconds)}
-    return speed | {"megabytes_before": before, "peak_megabytes": peak_megabytes()}
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    return {
+        "tokens_per_second": round(tokens / seconds),
+        "seconds": round(seconds, 2),
+        "loader_cpu_seconds": round(cpu_seconds, 2),
+        "megabytes_before": before,
+        "peak_megabytes": peak_megabytes(),
+    }
 
 
 def peak_megabytes():
     """Linux's figure. That of `getrusage` would include the parent's memory."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+
+
+def answer(folder, delay, method, url, headers, body):
+    time.sleep(delay)
+    path = Path(folder, re.search(r"/o/(\d+)", url)[1])
+    first, last = map(int, re.findall(r"\d+", headers["Range"]))
+    with path.open("rb") as file:
+        file.seek(first)
+        content = file.read(last + 1 - first)
+    described = f"bytes {first}-{last}/{path.stat().st_size}"
+    return 206, {"Content-Range": described, "x-goog-generation": "1"}, content
 
 
 def main():
@@ -67,14 +86,18 @@ def main():
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--hosts", type=int, default=16, help="how many share each batch")
-    parser.add_argument("--reads", type=int, default=6, help=f"of {READ_AT_ONCE} rows each")
+    parser.add_argument("--reads", type=int, default=16, help=f"of {READ_AT_ONCE} rows each")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as empty, serving(empty) as bucket:
+    with tempfile.TemporaryDirectory() as folder, serving(Path(folder, "none")) as bucket:
         count = options.megabytes * 2**20 // (2 * SHARD_TOKENS)
-        shards = random_shards(bucket.url("cache"), count, SHARD_TOKENS)
-        bucket.delay = options.delay
+        on_disk = random_shards(folder, count, SHARD_TOKENS)
+        shards = [(files.absolute(bucket.url(path.name)), shard) for path, shard in on_disk]
+        bucket.answer = functools.partial(answer, folder, options.delay)
+        cpu_start = time.process_time()
         with multiprocessing.get_context("spawn").Pool(1) as loader:
-            print(json.dumps(vars(options) | loader.apply(measure, (shards, options)), indent=2))
+            results = loader.apply(measure, (shards, options))
+        results["bucket_cpu_seconds"] = round(time.process_time() - cpu_start, 2)
+    print(json.dumps(vars(options) | results, indent=2))
 
 
 if __name__ == "__main__":

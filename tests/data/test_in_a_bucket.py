@@ -6,7 +6,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from synth_flax import files
 from synth_flax.data import corpus, token_cache
 from synth_flax.data.encoding import Shape
 from synth_flax.data.loader import Schedule
@@ -64,27 +63,20 @@ def test_a_large_corpus_is_read_in_many_requests_at_once_and_none_of_it_is_kept(
     bucket, monkeypatch
 ):
     monkeypatch.setattr(corpus, "MOST_BYTES_KEPT", 1000)
-    large = random_corpus(bucket.url("cache"), shards=16, tokens=2**19)
-    starts = np.arange(0, large.num_tokens, 2**16).tolist()
+    monkeypatch.setattr(corpus, "REQUESTS_AT_ONCE", 16)
+    large = random_corpus(bucket.url("cache"), shards=16, tokens=2**18)
+    starts = range(0, large.num_tokens, 2**16)
     large.read_stream([(0, 1)])
-    in_flight, most, read_range = [], [], files.read_range
-
-    def watched(path, start, stop):
-        in_flight.append(stop - start)
-        most.append(len(in_flight))
-        assert stop - start == 2048
-        content = read_range(path, start, stop)
-        in_flight.pop()
-        return content
-
-    monkeypatch.setattr(files, "read_range", watched)
-    bucket.delay = 0.05
+    bucket.requests, bucket.delay = [], 0.3
     tracemalloc.start()
     large.read_stream([(start, start + 1024) for start in starts])
     ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, corpus.__file__)])
     tracemalloc.stop()
-    assert len(most) == len(starts) and 4 < max(most) <= corpus.REQUESTS_AT_ONCE
-    assert sum(trace.size for trace in ours.traces) < 50_000 and not large._files._heads
+    assert sum(trace.size for trace in ours.traces) < 50_000  # The corpus has 8 MB.
+    # No request is answered within the delay, so those that arrive within it overlap.
+    times = np.array([request.time for request in reads(bucket)])
+    at_once = np.searchsorted(np.sort(times), np.sort(times) + bucket.delay) - np.arange(len(times))
+    assert len(times) == len(starts) and 4 < at_once.max() <= 16
 
 
 def test_near_ranges_share_a_request_and_a_small_corpus_is_fetched_once(bucket, monkeypatch):
@@ -99,7 +91,10 @@ def test_near_ranges_share_a_request_and_a_small_corpus_is_fetched_once(bucket, 
     assert len(reads(bucket)) == 4
 
 
-def test_a_failing_bucket_is_an_error_and_not_a_reason_to_tokenise_again(bucket, tmp_path):
+def test_a_failing_bucket_is_an_error_and_not_a_reason_to_tokenise_again(
+    bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(corpus, "RETRIES", 1)
     train = store_rows(ROWS, "train_data", tmp_path)
     sources = make_sources("language_modeling", train=train, cache_dir=bucket.url("cache"))
     examples = sources.training_set(BYTES, LIMITS, 0).examples
@@ -107,6 +102,11 @@ def test_a_failing_bucket_is_an_error_and_not_a_reason_to_tokenise_again(bucket,
     with pytest.raises(ConnectionError):
         sources.training_set(BYTES, LIMITS, 0)
     (shard,) = (name for name in bucket.names() if name.endswith(".tokens"))
+    fault = bucket.fail(shard)
+    with pytest.raises(ConnectionError, match=shard):
+        examples.read(np.arange(1))
+    assert fault.hits > 1
+    bucket.faults.clear()
     bucket.put(shard, bucket.get(shard)[:5000])
     with pytest.raises(UserError, match="is cut short"):
         examples.read(np.arange(len(examples)))
