@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from synth_flax.config.building import CHANGEABLE_KEYS, carried_over, with_factors_kept
+from synth_flax.config.building import CHANGEABLE_KEYS, carried_over
 from synth_flax.config.records import differences, saved_config
 from synth_flax.config.run import Config
 from synth_flax.data.tokenizers.building import tokenizer_from_json
@@ -162,8 +162,8 @@ class Origin:
             )
         config, wanted = before.config, student.model
         if any(config.length(side) != wanted.length(side) for side in before.sides):
-            config = with_factors_kept(config, before.sides)
-        keys = ("max_length", "max_target_length", "dtype", "kernel", "scan")
+            config = config.with_options_fixed(before.sides)
+        keys = ("max_length", "max_target_length", "dtype", "precision", "kernel", "scan")
         config = dataclasses.replace(config, **{key: getattr(wanted, key) for key in keys})
         return cls(saved, Transfer(before, before.clone(config=config)))
 

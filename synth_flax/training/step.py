@@ -118,7 +118,9 @@ class TrainStep:
         key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         if axis_name is not None:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-        gradients, loss = self._gradients(state, batch, key)
+        # The loss and the backward pass are traced outside the network's own `apply`.
+        with self.network.config.matmul_precision():
+            gradients, loss = self._gradients(state, batch, key)
         weight, tokens = batch["weights"].sum(), jnp.count_nonzero(batch["weights"])
         if "source_valid" in batch:
             tokens += batch["source_valid"].sum()

@@ -82,6 +82,13 @@ def test_frozen_weights_cost_no_gradient_even_while_accumulating(monkeypatch):
     assert scratch[()] - scratch["embedding/*",] > 2 * gradient
 
 
+def test_every_product_of_the_step_has_the_models_precision(state):
+    network = Decoder(dataclasses.replace(CONFIG, precision="highest"), 9)
+    text = jax.jit(dataclasses.replace(STEP, network=network)).lower(state, UNEVEN).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
 def test_the_table_moves_30_times_as_fast_and_the_fixed_one_never(state):
     after, metrics = jax.device_get(jax.jit(STEP)(state, UNEVEN))
     moved = named_leaves(
