@@ -1,4 +1,4 @@
-"""Cached decoding steps in one compiled loop, after a prompt that is not timed."""
+"""Cached decoding steps in one compiled loop, from a cache of made-up numbers."""
 
 import dataclasses
 import functools
@@ -56,14 +56,20 @@ class DecodeBenchmark:
         )
 
     def _prefill(self, network: Decoder, point: Point) -> tuple[States, Variables, jax.Array]:
+        """Reading a long prompt would take minutes, and the cache's content changes no time."""
         key, pin = jax.random.key(0), jax.lax.with_sharding_constraint
-        prompts = jax.random.randint(key, (point.batch, point.length), 0, self.vocab)
-        prompts = pin(prompts, by_rows(self.mesh))
-        variables = network.init(key, {"inputs": prompts[:, :1]})
+        prompts = pin(jax.random.randint(key, (point.batch, 1), 0, self.vocab), by_rows(self.mesh))
+        variables = network.init(key, {"inputs": prompts})
         variables = pin(variables, shardings(abstract_variables(network, self.mesh)))
         result: Any = network.apply(variables, prompts, prompts >= 0, method="prefill")
         logits, states = result
-        return states, variables, logits.argmax(-1)
+
+        def fill(array: jax.Array) -> jax.Array:
+            if jnp.issubdtype(array.dtype, jnp.integer):
+                return array * point.length
+            return array + jax.random.normal(key, array.shape[-2:], array.dtype)
+
+        return jax.tree.map(fill, states), variables, logits.argmax(-1)
 
     def _loop(
         self, network: Decoder, states: States, variables: Variables, tokens_B: jax.Array

@@ -20,6 +20,7 @@ from synth_flax.models.flops import attention_flops
 from synth_flax.models.parameters import Path, map_parameters, tensor_axis
 from synth_flax.models.shapes import size_in_bytes
 from synth_flax.parallel.mesh import by_rows, weight_sharding
+from synth_flax.synthesizers.local import DEFAULT_WINDOW
 
 Apply = Callable[[Any, jax.Array, Masks], Any]
 
@@ -35,19 +36,27 @@ class LayerBenchmark:
     padded: bool
     packed: bool
     kernel: Kernel
+    window: int = DEFAULT_WINDOW
+    sinks: int = 0
 
     def entries(self, point: Point) -> dict[str, Entry]:
         if self.width % self.heads:
             raise UserError(f"--heads {self.heads} does not divide --width {self.width}")
         check_fit(self.mesh, point.batch, self.heads, self.kernel)
+        peers: dict[str, Callable[[Point], Entry]]
         peers = {"flax": self._flax, "jax": self._jax, "torch": self._torch}
+        peers["jax_window"] = functools.partial(self._jax, window=self.window)
+        peers["torch_window"] = functools.partial(self._torch, window=self.window)
         entries = {name: peers[name](point) for name in self.peers}
         return entries | {name: self._synthesizer(name, point) for name in self.variants}
 
     def _layer(self, variant: str, point: Point) -> SynthesizerAttention:
-        return SynthesizerAttention(
-            variant, self.heads, point.length, self.causal, kernel=self.kernel
-        )
+        options: dict[str, Any] = {
+            "kernel": self.kernel,
+            "window": self.window,
+            "sinks": self.sinks,
+        }
+        return SynthesizerAttention(variant, self.heads, point.length, self.causal, **options)
 
     def _synthesizer(self, variant: str, point: Point) -> Entry:
         layer = self._layer(variant, point)
@@ -75,7 +84,7 @@ class LayerBenchmark:
 
         return self._entry(self._case(point, layer, apply, _flax_heads), "dot_product", point)
 
-    def _jax(self, point: Point) -> Entry:
+    def _jax(self, point: Point, window: int | None = None) -> Entry:
         """Flax's projections around `jax.nn.dot_product_attention`."""
         size, on_gpu = self.width // self.heads, platform(self.mesh) == "gpu"
         fits = point.dtype == "bfloat16" and size % 8 == 0 and size <= CUDNN_MAX_FEATURES
@@ -91,6 +100,9 @@ class LayerBenchmark:
                     mask=None if by_lengths else masks.visible(self.causal),
                     key_value_seq_lengths=masks.valid.sum(1, "int32") if by_lengths else None,
                     is_causal=self.causal,
+                    local_window_size=(window - 1, 0 if self.causal else window - 1)
+                    if window
+                    else None,
                     implementation="cudnn" if cudnn else "xla",
                 )
 
@@ -99,14 +111,14 @@ class LayerBenchmark:
         layer = nn.MultiHeadDotProductAttention(self.heads, dtype=point.dtype, use_bias=False)
         note = "cuDNN, a path that is untested on a GPU" if cudnn else "XLA, as cuDNN does not fit"
         case = self._case(point, layer, apply, _flax_heads)
-        return self._entry(case, "dot_product", point, **({"note": note} if on_gpu else {}))
+        return self._entry(case, _peer_variant(window), point, **({"note": note} if on_gpu else {}))
 
-    def _torch(self, point: Point) -> Entry:
+    def _torch(self, point: Point, window: int | None = None) -> Entry:
         from synth_flax.benchmark.pytorch import layer_program
 
         sizes = (self.width, self.heads, self.causal)
-        program = layer_program(point, *sizes, self._masks(point), platform(self.mesh))
-        return self._entry(program, "dot_product", point)
+        program = layer_program(point, *sizes, self._masks(point), platform(self.mesh), window)
+        return self._entry(program, _peer_variant(window), point)
 
     def _entry(self, case: Any, variant: str, point: Point, **facts: Any) -> Entry:
         mixture = self._layer(variant, point).mixture(self.width, point.dtype)
@@ -146,3 +158,8 @@ class LayerBenchmark:
 
 def _flax_heads(path: Path) -> int:
     return 0 if "out" in path else 1
+
+
+def _peer_variant(window: int | None) -> str:
+    """Ours that does the same useful work as a peer."""
+    return "local_dot_product" if window else "dot_product"

@@ -91,7 +91,13 @@ def adamw(gpt: GPT, settings: OptimizerConfig) -> torch.optim.AdamW:
 
 
 def layer_program(
-    point: Point, width: int, heads: int, causal: bool, masks: Masks, platform: str
+    point: Point,
+    width: int,
+    heads: int,
+    causal: bool,
+    masks: Masks,
+    platform: str,
+    window: int | None = None,
 ) -> Program:
     def make_step() -> Run:
         layer = Attention(width, heads, width // heads)
@@ -99,16 +105,21 @@ def layer_program(
         x = torch.randn(shape, dtype=dtype, requires_grad=True)
         d_y = torch.randn(shape, dtype=dtype)
         tensors = Masks(*(None if mask is None else torch.tensor(mask) for mask in masks))
+        index = torch.arange(point.length)
+        band = (index - index[:, None]).abs() < window if window else None
 
         def step() -> object:
+            visible = tensors.visible(causal)
+            if band is not None:
+                visible = band if visible is None else visible & band
             with _precision(point, platform):
-                y = layer(x, causal, tensors.visible(causal))
+                y = layer(x, causal, visible)
             return torch.autograd.grad(y, [x, *layer.parameters()], d_y)
 
         return step
 
     tokens = point.batch * point.length
-    mask = 0 if masks.segments is None else 2 * tokens * point.length
+    mask = 0 if masks.segments is None and not window else 2 * tokens * point.length
     floats = 2 * tokens * width + 4 * width**2, ACTIVATIONS * tokens * width + mask
     return _program(make_step, floats, platform, calls=1)
 

@@ -19,6 +19,8 @@ from synth_flax.parallel.hardware import GIB
 from synth_flax.parallel.mesh import ParallelConfig
 from synth_flax.synthesizers.registry import VARIANTS
 
+WINDOWED_PEERS = {"jax_window": "jax", "torch_window": "torch"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -40,6 +42,10 @@ class Request:
     def layer(self, peers: Sequence[str], **settings: Any) -> Report:
         mesh = self._mesh(ParallelConfig())
         obstacles = {"flax": None, "jax": None, "torch": obstacle_to_torch(mesh, self._running)}
+        # The windowed peers are timed only by name, as they answer only to the local variants.
+        obstacles |= {
+            name: obstacles[peer] for name, peer in WINDOWED_PEERS.items() if name in peers
+        }
         workload = LayerBenchmark(
             self.variants or list(VARIANTS), choose_peers(peers, obstacles), mesh, **settings
         )

@@ -24,7 +24,15 @@ from synth_flax.config.run import Config
 
 Row = dict[str, Any]
 
-BASELINES = ("flax", "jax", "torch", "dot_product")
+BASELINES = (
+    "flax",
+    "jax",
+    "torch",
+    "jax_window",
+    "torch_window",
+    "dot_product",
+    "local_dot_product",
+)
 COMPILED, OUT_OF_MEMORY = "compiled, not run", "out of memory"
 _PRODUCT = "matrix product"
 
