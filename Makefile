@@ -11,19 +11,31 @@ BENCHMARK := $(SYNTH_FLAX) benchmark
 REPORTS ?= runs/benchmarks
 saved = --output $(REPORTS)/$(1).json --plot $(REPORTS)/$(1).png
 ONE_LAYER := dot_product,dense,factorized_dense,random,fixed_random,factorized_random,random+dot_product
+LOCAL := local_dot_product,local_dense,local_random
+HYBRID := model.attention=local_random,local_random,local_random,dot_product,local_random,local_random
 
-.PHONY: demo test lint benchmark benchmark-limits benchmark-gpu benchmark-tpu plan-pods plan-paper
+.PHONY: demo test test-real test-pod lint plan-pods plan-paper
+.PHONY: benchmark benchmark-local benchmark-limits benchmark-bucket benchmark-gpu benchmark-tpu
 
 demo: $(VENV)/.installed
 	$(SYNTH_FLAX) train demo
 	$(SYNTH_FLAX) generate runs/demo --prompt "The value of "
 
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 # XLA's older CPU emitters compile a quarter faster. The kernels are tested on those that users get.
-test: PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
-test: QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+QUICK := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+
 test: $(VENV)/.dev
-	$(PYTEST) tests/attention
-	XLA_FLAGS="$(QUICK)" $(PYTEST) --ignore tests/attention
+	$(PYTEST) -m "not real and not pod" tests/attention
+	$(QUICK) $(PYTEST) -m "not real and not pod" --ignore tests/attention
+
+# Downloads models from huggingface.co, and reads the data that SYNTH_FLAX_DATA names.
+test-real: $(VENV)/.dev
+	$(PYTEST) -m real
+
+# Several processes, a bucket's emulator, and lowering for a TPU.
+test-pod: $(VENV)/.dev
+	$(QUICK) $(PYTEST) -m "pod and not real"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,6 +55,23 @@ benchmark: $(VENV)/.installed
 	$(BENCHMARK) decode model.position_bias=none model.size=base --batch 16 --length 1024 \
 	  $(call saved,decode)
 	$(BENCHMARK) run demo --output $(REPORTS)/run.json
+
+benchmark-local: LAYER := $(BENCHMARK) layer --no-padded --variants $(LOCAL)
+benchmark-local: MODEL := model.size=base model.position_bias=none model.position_embedding=none
+benchmark-local: $(VENV)/.installed
+	$(LAYER) --peers torch,torch_window,jax_window --batch 1 --length 8192 --repeats 5 \
+	  $(call saved,local_long)
+	$(LAYER) --peers torch $(call saved,local)
+	$(LAYER) --peers torch --packed $(call saved,local_packed)
+	$(LAYER) --peers none --variants local_random --batch 1 --length 1024,8192,65536 \
+	  $(call saved,local_lengths)
+	$(BENCHMARK) train $(MODEL) $(HYBRID) --batch 1 --length 8192 \
+	  --steps 1 --repeats 3 $(call saved,local_train)
+	$(BENCHMARK) decode $(MODEL) --variants dot_product,local_random --batch 16 --length 100,8192 \
+	  --steps 16 --repeats 5 $(call saved,local_decode)
+
+benchmark-bucket: $(VENV)/.dev
+	$(BIN)/python -m tests.data.benchmark_bucket
 
 # Where a Synthesizer has least to share: one example, packed rows, and short inputs.
 benchmark-limits: LAYER := $(BENCHMARK) layer --peers all --variants dot_product,dense,random
@@ -64,6 +93,8 @@ benchmark-gpu: $(VENV)/.dev $(VENV)/.cuda
 	$(LAYER) --variants dot_product,dense,random --batch 1,32 --length 1024 $(call saved,gpu_padded)
 	$(LAYER) --variants dot_product,dense,random --batch 32 --length 1024 --packed \
 	  $(call saved,gpu_packed)
+	$(LAYER) --peers jax,jax_window --variants $(LOCAL) --no-padded --batch 4 --length 8192 \
+	  $(call saved,gpu_local)
 	$(BENCHMARK) train $(MODEL) --batch 32 $(call saved,gpu_train)
 	$(BENCHMARK) decode $(MODEL) --batch 16 $(call saved,gpu_decode)
 	$(BENCHMARK) run demo model.size=base model.dtype=bfloat16 model.max_length=1024 \
@@ -75,6 +106,7 @@ benchmark-tpu: $(VENV)/.tpu
 	  --batch 32 --length 1024 --dtype bfloat16 $(call saved,tpu_layer)
 
 plan-pods: $(VENV)/.tpu
+	$(SYNTH_FLAX) plan pod_1b_long --topology v5e:16x16
 	set -e; for topology in v5e:4x4 v5e:16x16; do for variant in random dense dot_product; do \
 	  echo "== $$topology $$variant"; \
 	  $(SYNTH_FLAX) plan pod_1b --topology $$topology model.attention=$$variant; \
