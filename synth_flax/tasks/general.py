@@ -42,8 +42,9 @@ class PlainText(Task):
         ids = record.fields[self.data.text_column]
         if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < 2**31 for i in ids):
             raise UserError(
-                f"{record.origin}: token ids must be a list of whole numbers from 0 up, in JSON, "
-                f"Parquet or Arrow, not {reprlib.repr(ids)}"
+                f"{record.origin}: there is no text in a column {self.data.text_column!r}, and "
+                "token ids must be a list of whole numbers from 0 up, in JSON, Parquet or Arrow, "
+                f"not {reprlib.repr(ids)}; the columns are {listed(map(repr, record.columns))}"
             )
         mask = record.others().get("attention_mask")
         if isinstance(mask, list) and len(mask) == len(ids):  # It marks the padding.

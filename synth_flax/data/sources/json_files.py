@@ -1,4 +1,4 @@
-"""JSON objects, one on each line or all in one array, and rows from memory saved that way."""
+"""JSON objects, one on each line or all in one array, and rows from memory saved as JSON."""
 
 import datetime
 import decimal
@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from etils import epath
 
@@ -89,12 +89,16 @@ def store_rows(rows: Iterable[Mapping[str, Any]], name: str, folder: epath.PathL
     return str(path)
 
 
-def _copy_whole(saved: Any, path: epath.Path) -> None:
-    partial = path if files.is_remote(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with partial.open("wb") as file:
-        shutil.copyfileobj(saved, file)
-    if partial != path:
-        partial.replace(path)
+def _copy_whole(saved: IO[bytes], path: epath.Path) -> None:
+    """As `files.write_whole`, for content that may not fit in memory."""
+    if files.is_remote(path):
+        with path.open("wb") as file:
+            shutil.copyfileobj(saved, file)
+        return
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with open(partial := os.path.join(folder, path.name), "wb") as file:
+            shutil.copyfileobj(saved, file)
+        os.replace(partial, path)
 
 
 def plain(value: Any) -> Any:
@@ -103,8 +107,8 @@ def plain(value: Any) -> Any:
         value = value.tolist()
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, float | decimal.Decimal):
-        return float(value) if math.isfinite(value) else None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -115,13 +119,13 @@ def plain(value: Any) -> Any:
         return value.decode(errors="surrogateescape")
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, uuid.UUID | os.PathLike | datetime.timedelta):
+    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike | datetime.timedelta):
         return str(value)
     # Such as an image, which does no harm in a column that the task does not read.
     return {"type": type(value).__name__}
 
 
-def require_whole_characters(fields: Mapping[str, Any], where: str) -> None:
+def _require_whole_characters(fields: Mapping[str, Any], where: str) -> None:
     try:
         json.dumps(fields, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -153,7 +157,7 @@ class _RowMaker:
                 self._keys, self._positions = keys, match_columns(keys, self._layout, where)
             record = Record.of_row(keys, list(row.values()), self._positions, where)
             if "\\ud" in text or "\\uD" in text:
-                require_whole_characters(record.fields, where)
+                _require_whole_characters(record.fields, where)
             return record
         except UserError as fault:
             return fault

@@ -1,0 +1,48 @@
+"""A released run resumes only if its data has the same digest, and must get the same batches."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from synth_flax.data.config import DataConfig
+from synth_flax.data.encoding import Shape
+from synth_flax.data.loader import Schedule, load_batches
+from synth_flax.data.tokenizers.base import ByteTokenizer
+from synth_flax.tasks.datasets import TaskSources, Vocabulary
+from synth_flax.tasks.registry import TASKS
+
+# What `fingerprint` gives with version 0.1.0, by task, file and packing.
+RELEASED = {
+    ("language_modeling", "a.txt", False): "3b23c3cef5e980dd",
+    ("language_modeling", "a.jsonl", False): "8af0f1cee54f7818",
+    ("language_modeling", "a.jsonl", True): "f3237914a7bcc304",
+    ("span_corruption", "a.jsonl", False): "8f17162d4344abf7",
+    ("classification", "a.jsonl", False): "2494925d2bb91345",
+    ("dialogue", "a.jsonl", False): "aeaabcf4015f2d02",
+    ("translation", "a.jsonl", True): "0b980126c68afcf7",
+}
+
+
+def fingerprint(folder, task, file, packing):
+    texts = [f"{n} é " * (1 + n % 7) for n in range(900)]
+    rows = [{"text": t, "label": len(t) % 2, "source": t, "target": t[::-1]} for t in texts]
+    (folder / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = DataConfig(train=str(folder / file), prefix="p: ", packing=packing)
+    limits = Shape(0 if task == "language_modeling" else 32, 1 if task == "classification" else 24)
+    vocabulary = Vocabulary(ByteTokenizer(100), ("0", "1") if task == "classification" else ())
+    training = TaskSources(TASKS[task](data), data).training_set(vocabulary, limits, seed=5)
+    schedule = Schedule([training.examples], [1], limits, 4, 5, 2, packing)
+    digest, place = hashlib.sha256(training.digest.encode()), {"window": 1, "batch": 50}
+    with contextlib.closing(load_batches(schedule, np.arange(1, 3), place, dict)) as batches:
+        for batch in itertools.islice(batches, 20):
+            digest.update(repr({key: batch[key].tolist() for key in sorted(batch)}).encode())
+    return digest.hexdigest()[:16]
+
+
+@pytest.mark.parametrize("case", RELEASED, ids=str)
+def test_tokens_and_batches_are_those_of_the_release(case, tmp_path):
+    assert fingerprint(tmp_path, *case) == RELEASED[case]
