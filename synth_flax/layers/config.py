@@ -82,9 +82,17 @@ class ModelConfig:
     use_bias: bool = False
     query_key_value_bias: bool = False
 
+    # These are for networks that are an encoder with a head, such as BERT.
+    token_types: Natural = 0
+    separator_id: Natural | None = None
+    pooling: Literal["mean", "first"] = "mean"
+    pooler: Literal["none", "tanh", "relu"] = "none"
+    output_transform: bool = False
+
     dropout: Rate = 0.0
     attention_dropout: Rate = 0.0
     dtype: Literal["float32", "bfloat16"] = "float32"
+    param_dtype: Literal["float32", "bfloat16"] = "float32"
     precision: Literal["default", "high", "highest"] = "default"
     kernel: Kernel = "auto"
     remat: bool = False
@@ -122,6 +130,8 @@ class ModelConfig:
             raise UserError(
                 "model.kernel=pallas has only model.precision=default; set model.kernel=auto"
             )
+        if self.separator_id is not None and self.token_types < 2:
+            raise UserError("model.separator_id needs model.token_types of at least 2")
         if self.rope_low_frequency_factor >= self.rope_high_frequency_factor:
             raise UserError(
                 "model.rope_low_frequency_factor must be below .rope_high_frequency_factor"

@@ -48,7 +48,7 @@ class Embedding(nn.Module):
 
     def __call__(self, tokens_BxL: jax.Array) -> jax.Array:
         scale = self.config.width**0.5 if self.config.embedding_scale == "input" else 1
-        return shard_activations(self.tokens[tokens_BxL] * scale)
+        return shard_activations(self.tokens[tokens_BxL].astype(jnp.float32) * scale)
 
     def logits(self, x_BxLxW: jax.Array) -> jax.Array:
         return self.readout(x_BxLxW).logits()
