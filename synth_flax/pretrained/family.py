@@ -1,77 +1,173 @@
-"""What it takes to read one family of Hugging Face models."""
+"""A family of Hugging Face models, as tables of config keys and tensors that serve both ways."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from etils import epath
 
-from synth_flax.data.tokenizers.base import Tokenizer
+from synth_flax.data.tokenizers.definitions import Json
 from synth_flax.errors import UserError
+from synth_flax.layers.config import ModelConfig
 
-Take = Callable[[str], np.ndarray]
-Parameters = Iterator[tuple[str, np.ndarray]]
+LANGUAGE_MODELING, TRANSLATION = "language_modeling", "translation"
+CLASSIFICATION, MASKED = "classification", "masked_language_modeling"
+TOKENS, OUTPUTS = "embedding/tokens", "embedding/outputs"
 
-DOT_PRODUCT = "logits/dot_product"
-# Ours is the tanh form, which each of these names is.
-ACTIVATIONS = {"relu": "relu"} | dict.fromkeys(["gelu_new", "gelu_pytorch_tanh"], "gelu")
+# Their name for each of our activations, and their other names for the same functions.
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu_new", "gelu_exact": "gelu", "silu": "silu"}
+_SYNONYMS = {"gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu", "swish": "silu"}
+# In any family, a value for one of these changes what `transformers` loads or computes.
+_NEVER = (
+    *("quantization_config", "auto_map", "transformers_weights"),
+    *("per_layer_config", "pruned_heads", "add_cross_attention"),
+)
+
+
+class Layout(NamedTuple):
+    """From the arrangement of their tensor to that of our parameter, and back."""
+
+    read: Callable[[np.ndarray], np.ndarray]
+    write: Callable[[np.ndarray], np.ndarray]
+
+    def then(self, other: "Layout") -> "Layout":
+        return Layout(lambda x: other.read(self.read(x)), lambda x: self.write(other.write(x)))
+
+
+SAME = Layout(lambda x: x, lambda x: x)
+TRANSPOSED = Layout(lambda x: x.T, lambda x: x.T)
+
+
+def by_head(head_dim: int) -> Layout:
+    """Splits a first axis of `H · head_dim` in two."""
+    return Layout(
+        lambda x: x.reshape(-1, head_dim, *x.shape[1:]), lambda x: x.reshape(-1, *x.shape[2:])
+    )
+
+
+def into_heads(head_dim: int) -> Layout:
+    """From `[H · head_dim, W]` to `[H, W, head_dim]`."""
+    return by_head(head_dim).then(Layout(lambda x: x.swapaxes(1, 2), lambda x: x.swapaxes(1, 2)))
+
+
+class Tensor(NamedTuple):
+    """Parameters that share a tensor are its consecutive parts along the last axis.
+
+    A file may hold a tied tensor under any of its `other_names`, or under several.
+    """
+
+    theirs: str
+    ours: str
+    layout: Layout = SAME
+    other_names: tuple[str, ...] = ()
+
+
+def linear(
+    theirs: str, ours: str, bias: bool, layout: Layout = TRANSPOSED, bias_layout: Layout = SAME
+) -> Iterator[Tensor]:
+    yield Tensor(f"{theirs}.weight", f"{ours}/kernel", layout)
+    if bias:
+        yield Tensor(f"{theirs}.bias", f"{ours}/bias", bias_layout)
+
+
+def norm(theirs: str, ours: str, bias: bool = False) -> Iterator[Tensor]:
+    yield Tensor(f"{theirs}.weight", f"{ours}/scale", other_names=(f"{theirs}.gamma",))
+    if bias:
+        yield Tensor(f"{theirs}.bias", f"{ours}/bias", other_names=(f"{theirs}.beta",))
+
+
+def attention(
+    model: ModelConfig, theirs: Sequence[str], ours: str, logits: str = "logits/dot_product/"
+) -> Iterator[Tensor]:
+    """`theirs` names the projections to the query, key, value and output."""
+    size, bias = model.head_dim, model.use_bias or model.query_key_value_bias
+    for name, path in zip(theirs[:3], (f"{logits}query", f"{logits}key", "value"), strict=True):
+        yield from linear(name, f"{ours}/{path}", bias, into_heads(size), by_head(size))
+    yield from linear(theirs[3], f"{ours}/output", model.use_bias, TRANSPOSED.then(by_head(size)))
 
 
 class Family(abc.ABC):
-    """Maps a family's config and tensors onto ours.
+    """One `model_type`. An instance is one `config.json`.
 
     Attributes:
-      architectures: the classes of `transformers` whose weights it explains.
+      architectures: our task for each class of `transformers`. The first for a task is exported.
+      tokenizer_class: what `transformers` assumes if the folder names none.
+      overrules_tokenizer_class: whether it uses that even if the folder names another.
+      keys: our key of `model` for each of theirs that means the same.
+      activation_key: their key that names the activation.
+      constants: our keys that every model of the family shares.
       defaults: what `config.json` means by leaving a key out.
+      aliases: other spellings of keys, which take precedence.
       fixed: keys whose default is the only value that our blocks can express.
-      prefix: starts the tensors' names in some files.
-      embedding: the name of the tokens' tensor.
-      unused: patterns of tensors that are copies, masks or never read.
+      prefix: starts the names of the tensors, unless the model was saved without a head.
+      unused: patterns of tensors that no output depends on.
     """
 
-    architectures: ClassVar[tuple[str, ...]]
+    model_type: ClassVar[str]
+    architectures: ClassVar[Mapping[str, str]]
+    tokenizer_class: ClassVar[str]
+    overrules_tokenizer_class: ClassVar[bool] = False
+    keys: ClassVar[Mapping[str, str]]
+    activation_key: ClassVar[str]
+    constants: ClassVar[Mapping[str, Any]]
     defaults: ClassVar[Mapping[str, Any]]
-    fixed: ClassVar[Mapping[str, Any]]
+    aliases: ClassVar[Mapping[str, str]] = {}
+    fixed: ClassVar[Mapping[str, Any]] = {}
     prefix: ClassVar[str] = ""
-    embedding: ClassVar[str]
-    unused: ClassVar[tuple[str, ...]]
+    unused: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         self.name = name
-        given = {key: value for key, value in config.items() if value is not None}
-        self.config = {**self.defaults, **given}
-        for key, value in self.fixed.items():
-            if given.get(key, value) != value:
+        self.config = {**self.defaults, **config}
+        self.config |= {
+            key: config[alias] for alias, key in self.aliases.items() if alias in config
+        }
+        for key in _NEVER:
+            if config.get(key):
                 raise self.unsupported(key)
-        if not set(given.get("architectures", ())) <= set(self.architectures):
+        for key, value in self.fixed.items():
+            if config.get(key) not in (None, value):
+                raise self.unsupported(key)
+        self.architecture, *others = config.get("architectures") or [*self.architectures][:1]
+        if not {self.architecture, *others} <= self.architectures.keys():
             raise self.unsupported("architectures")
+        self.task = self.architectures[self.architecture]
+        self.model_keys = self._read_keys()
+
+    def _read_keys(self) -> Json:
+        """Our `model` section."""
+        names = {theirs: ours for ours, theirs in ACTIVATIONS.items()} | _SYNONYMS
+        if self.config[self.activation_key] not in names:
+            raise self.unsupported(self.activation_key)
+        return {
+            "attention": ("dot_product",),
+            "embedding_scale": "none",
+            "activation": names[self.config[self.activation_key]],
+            "tie_embeddings": bool(self.config.get("tie_word_embeddings", True)),
+            **self.constants,
+            **{ours: self.config[theirs] for theirs, ours in self.keys.items() if self.has(theirs)},
+        }
+
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        """The family's nearest `config.json`. Reading it back shows what it cannot express."""
+        return {
+            "model_type": cls.model_type,
+            "architectures": [name for name, its in cls.architectures.items() if its == task][:1],
+            cls.activation_key: ACTIVATIONS[model.activation],
+            "tie_word_embeddings": model.tie_embeddings,
+            **{theirs: getattr(model, ours) for theirs, ours in cls.keys.items()},
+        }
 
     @abc.abstractmethod
-    def settings(self, untied: bool) -> dict[str, Any]:
-        """Our config. `untied` says whether the file has an output matrix of its own."""
+    def tensors(self, model: ModelConfig) -> Iterator[Tensor]:
+        """All of them. That for `OUTPUTS` is there even if the model ties it."""
 
-    @abc.abstractmethod
-    def tokenizer(self, folder: epath.Path) -> Tokenizer: ...
+    def labels(self) -> list[str]:
+        return []
 
-    @abc.abstractmethod
-    def parameters(self, take: Take) -> Parameters:
-        """Our parameters by path, apart from the embedding and the output matrix."""
-
-    def activation(self, key: str, name: str) -> str:
-        if name not in ACTIVATIONS:
-            raise self.unsupported(key)
-        return ACTIVATIONS[name]
+    def has(self, key: str) -> bool:
+        return self.config.get(key) is not None
 
     def unsupported(self, key: str) -> UserError:
         return UserError(f"cannot import {self.name}: {key} {self.config[key]} is not supported")
-
-
-def split_heads(kernel_WxD: np.ndarray, heads: int) -> np.ndarray:
-    """A projection into the heads, as `[H, W, head_dim]`."""
-    return kernel_WxD.reshape(len(kernel_WxD), heads, -1).swapaxes(0, 1)
-
-
-def join_heads(kernel_DxW: np.ndarray, heads: int) -> np.ndarray:
-    """The projection out of the heads, as `[H, head_dim, W]`."""
-    return kernel_DxW.reshape(heads, -1, kernel_DxW.shape[1])

@@ -1,26 +1,43 @@
 """GPT-2 (Radford et al., 2019)."""
 
-import json
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
-from etils import epath
 
-from synth_flax.data.tokenizers.base import Tokenizer
-from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from synth_flax.layers.config import ModelConfig
 from synth_flax.pretrained.family import (
-    DOT_PRODUCT,
+    LANGUAGE_MODELING,
+    OUTPUTS,
+    SAME,
+    TOKENS,
+    TRANSPOSED,
     Family,
-    Parameters,
-    Take,
-    join_heads,
-    split_heads,
+    Json,
+    Layout,
+    Tensor,
+    by_head,
+    into_heads,
+    linear,
+    norm,
 )
-from synth_flax.runs.exports import read_json
 
 
 class Gpt2(Family):
-    architectures = ("GPT2LMHeadModel", "GPT2Model")
+    model_type = "gpt2"
+    architectures: ClassVar = dict.fromkeys(["GPT2LMHeadModel", "GPT2Model"], LANGUAGE_MODELING)
+    tokenizer_class = "GPT2Tokenizer"
+    keys: ClassVar = {
+        "n_embd": "width",
+        "n_layer": "num_layers",
+        "n_head": "num_heads",
+        "n_inner": "feed_forward_width",
+        "n_positions": "max_length",
+        "scale_attn_weights": "scale_logits",
+        "layer_norm_epsilon": "norm_epsilon",
+    }
+    activation_key = "activation_function"
+    constants: ClassVar = {"use_bias": True}
     defaults: ClassVar = {
         "vocab_size": 50257,
         "n_positions": 1024,
@@ -32,67 +49,41 @@ class Gpt2(Family):
         "scale_attn_weights": True,
         "eos_token_id": 50256,
     }
-    fixed: ClassVar = {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    aliases: ClassVar = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    fixed: ClassVar = {"scale_attn_by_inverse_layer_idx": False, "is_causal": True}
     prefix = "transformer."
-    embedding = "wte.weight"
     unused = ("h.*.attn.bias", "h.*.attn.masked_bias")
 
-    def settings(self, untied: bool) -> dict[str, Any]:
-        config = self.config
-        model = {
-            "width": config["n_embd"],
-            "num_layers": config["n_layer"],
-            "num_heads": config["n_head"],
-            "feed_forward_width": config.get("n_inner", 4 * config["n_embd"]),
-            "activation": self.activation("activation_function", config["activation_function"]),
-            "max_length": config["n_positions"],
-            "scale_logits": config["scale_attn_weights"],
-            "embedding_scale": "none",
-            "norm_epsilon": config["layer_norm_epsilon"],
-            "use_bias": True,
-        }
-        return {"task": "language_modeling", "model": model, "train": {"batch_size": 4}}
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        return super().config_of(model, task, pad_id) | {"n_layer": model.num_decoder_layers}
 
-    def tokenizer(self, folder: epath.Path) -> Tokenizer:
-        path, eos = folder / "tokenizer.json", self.config["eos_token_id"]
-        definition = path.read_bytes().decode() if path.exists() else _from_merges(folder)
-        return HuggingFaceTokenizer(definition, eos_id=eos, start_id=eos)
-
-    def parameters(self, take: Take) -> Parameters:
-        yield "decoder/positions", take("wpe.weight")
-        modules = {"norm": (take("ln_f.weight"), take("ln_f.bias"))}
-        for index in range(self.config["n_layer"]):
-            block = self._block(take, index)
-            modules |= {f"layer_{index}/{path}": pair for path, pair in block.items()}
-        for path, (weight, bias) in modules.items():
-            yield f"decoder/{path}/{'scale' if path.endswith('norm') else 'kernel'}", weight
-            yield f"decoder/{path}/bias", bias
-
-    def _block(self, take: Take, index: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        def module(name: str) -> tuple[np.ndarray, np.ndarray]:
-            return take(f"h.{index}.{name}.weight"), take(f"h.{index}.{name}.bias")
-
-        heads, (kernel, bias) = self.config["n_head"], module("attn.c_proj")
-        block = {
-            "attention_norm": module("ln_1"),
-            "attention/output": (join_heads(kernel, heads), bias),
-            "feed_forward_norm": module("ln_2"),
-            "feed_forward/up": module("mlp.c_fc"),
-            "feed_forward/down": module("mlp.c_proj"),
-        }
-        fused = (np.split(array, 3, axis=-1) for array in module("attn.c_attn"))
-        names = (f"{DOT_PRODUCT}/query", f"{DOT_PRODUCT}/key", "value")
-        for name, kernel, bias in zip(names, *fused, strict=True):
-            block[f"attention/{name}"] = split_heads(kernel, heads), bias.reshape(heads, -1)
-        return block
+    def tensors(self, model: ModelConfig) -> Iterator[Tensor]:
+        yield Tensor("transformer.wte.weight", TOKENS)
+        yield Tensor("lm_head.weight", OUTPUTS)
+        yield Tensor("transformer.wpe.weight", "decoder/positions")
+        yield from norm("transformer.ln_f", "decoder/norm", bias=True)
+        for index in range(model.num_decoder_layers):
+            yield from _block(f"transformer.h.{index}", f"decoder/layer_{index}", model.head_dim)
 
 
-def _from_merges(folder: epath.Path) -> str:
-    """The `tokenizer.json` that an older folder's two files stand for."""
-    lines = (folder / "merges.txt").read_bytes().decode().splitlines()
-    merges = [line for line in lines if line and not line.startswith("#version")]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    model = {"type": "BPE", "vocab": read_json(folder / "vocab.json"), "merges": merges}
-    return json.dumps(
-        {"version": "1.0", "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
-    )
+def _block(theirs: str, ours: str, head_dim: int) -> Iterator[Tensor]:
+    """Unlike the other families, GPT-2 stores a matrix as `[inputs, outputs]`."""
+    yield from norm(f"{theirs}.ln_1", f"{ours}/attention_norm", bias=True)
+    for number, path in enumerate(["logits/dot_product/query", "logits/dot_product/key", "value"]):
+        part = _third(number)
+        layouts = part.then(TRANSPOSED).then(into_heads(head_dim)), part.then(by_head(head_dim))
+        yield from linear(f"{theirs}.attn.c_attn", f"{ours}/attention/{path}", True, *layouts)
+    yield from linear(f"{theirs}.attn.c_proj", f"{ours}/attention/output", True, by_head(head_dim))
+    yield from norm(f"{theirs}.ln_2", f"{ours}/feed_forward_norm", bias=True)
+    yield from linear(f"{theirs}.mlp.c_fc", f"{ours}/feed_forward/up", True, SAME)
+    yield from linear(f"{theirs}.mlp.c_proj", f"{ours}/feed_forward/down", True, SAME)
+
+
+def _third(number: int) -> Layout:
+    return Layout(lambda x: np.split(x, 3, axis=-1)[number], SAME.write)

@@ -14,6 +14,11 @@ TESTED = {
     "google/flan-t5-small": "Gated and untied T5, 77M, trained on instructions",
     "distilbert/distilgpt2": "GPT-2, distilled to 82M",
     "openai-community/gpt2": "GPT-2, 124M",
+    "HuggingFaceTB/SmolLM2-135M": "Llama, 135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "Llama, 135M, trained to chat",
+    "google-bert/bert-base-uncased": "BERT, 110M",
+    "FacebookAI/roberta-base": "RoBERTa, 125M",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBERT, 67M, for sentiment",
 }
 
 

@@ -1,60 +1,107 @@
 """Reads a Hugging Face folder from its JSON and safetensors alone, explaining every tensor."""
 
+import dataclasses
 import fnmatch
 import functools
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
+from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
-from synth_flax.pretrained.family import Family
+from synth_flax.layers.config import ModelConfig
+from synth_flax.pretrained import generation, tokenizer_files
+from synth_flax.pretrained.bert import Bert, DistilBert, Roberta
+from synth_flax.pretrained.family import (
+    LANGUAGE_MODELING,
+    MASKED,
+    OUTPUTS,
+    TOKENS,
+    Family,
+    Json,
+    Tensor,
+)
 from synth_flax.pretrained.gpt2 import Gpt2
 from synth_flax.pretrained.hub import PREFIX
+from synth_flax.pretrained.llama import Llama, Mistral, Qwen2, Qwen3
 from synth_flax.pretrained.t5 import T5
-from synth_flax.runs.exports import CONFIG, WEIGHTS, read_json, read_tensors
+from synth_flax.runs.exports import CONFIG, WEIGHTS, open_tensors, read_json
 from synth_flax.runs.saved import NamedArrays
 
-FAMILIES: dict[str, type[Family]] = {"t5": T5, "gpt2": Gpt2}
+log = logging.getLogger(__name__)
 
-INDEX = f"{WEIGHTS}.index.json"
-TOKENIZER_FILES = ["tokenizer.json", "spiece.model", "vocab.json", "merges.txt"]
-FILES = [CONFIG, WEIGHTS, INDEX, "model-*-of-*.safetensors", *TOKENIZER_FILES]
-OUTPUT_MATRIX = "lm_head.weight"
+# An export takes the first that fits best.
+_FAMILIES: list[type[Family]] = [T5, Gpt2, Llama, Mistral, Qwen2, Qwen3, DistilBert, Roberta, Bert]
+FAMILIES = {family.model_type: family for family in _FAMILIES}
+
+INDEX, ADAPTER = f"{WEIGHTS}.index.json", "adapter_config.json"
+FILES = [CONFIG, WEIGHTS, INDEX, "model-*-of-*.safetensors", ADAPTER]
+FILES += [generation.FILE, *tokenizer_files.FILES]
 
 
 def family_of(name: str, config: Mapping[str, Any]) -> Family:
     kind = str(config.get("model_type"))
     if kind not in FAMILIES:
         raise UserError(
-            f"cannot import {name}: its architecture is {kind!r}, and only the T5 and GPT-2 "
-            "families are supported"
+            f"cannot import {name}: its architecture is {kind!r}, and only "
+            f"{', '.join(sorted(FAMILIES))} are supported"
         )
-    return FAMILIES[kind](name, config)
+    try:
+        return FAMILIES[kind](name, config)
+    except (TypeError, AttributeError, KeyError) as error:
+        raise UserError(f"cannot import {name}: its {CONFIG} is malformed ({error})") from error
 
 
 def import_model(name: str, folder: epath.Path, config: Mapping[str, Any]) -> NamedArrays:
-    family, paths = family_of(name, config), _weight_files(name, folder)
-    untied = _is_untied(family, paths)
-    settings = family.settings(untied)
-    try:
-        tokenizer = family.tokenizer(folder)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot import the tokenizer of {name}: {error}") from error
-    settings["model"] |= {
-        "attention": "dot_product",
-        "tie_embeddings": not untied,
-        "embedding_rows": family.config["vocab_size"],
+    family = family_of(name, config)
+    stored = StoredTensors(family, open_tensors(_weight_files(name, folder)))
+    defaults = generation.read_generation(folder, family)
+    tokenizer = _tokenizer(folder, family, defaults)
+    keys = family.model_keys | {"embedding_rows": family.config["vocab_size"]}
+    keys["tie_embeddings"] = stored.is_tied(ModelConfig(**keys))
+    if keys.get("token_types", 0) > 1:
+        keys["separator_id"] = tokenizer.eos_id
+    settings: Json = {
+        "task": family.task,
+        "model": keys | {"attention": list(keys["attention"])},
+        "tokenizer": {
+            "kind": "pretrained",
+            "vocab_size": tokenizer.size,
+            "special_tokens": tokenizer.options.special_tokens,
+        },
+        "decode": generation.decode_keys(defaults, family),
+        "train": {"batch_size": 4 if family.task == LANGUAGE_MODELING else 16},
     }
-    settings["tokenizer"] = {"kind": "pretrained", "vocab_size": tokenizer.size}
-    record: dict[str, Any] = {"config": settings, "tokenizer": tokenizer.to_json(), "labels": []}
+    record = {"config": settings, "tokenizer": tokenizer.to_json(), "labels": family.labels()}
     if name.startswith(PREFIX):
         record["lineage"] = {"base_model": name.removeprefix(PREFIX).partition("@")[0]}
-    return NamedArrays(folder, 0, record, functools.partial(_variables, family, paths, untied))
+    read = functools.partial(stored.variables, ModelConfig(**keys), tokenizer.size)
+    return NamedArrays(folder, 0, record, read)
+
+
+def _tokenizer(folder: epath.Path, family: Family, defaults: Json) -> Tokenizer:
+    try:
+        files = tokenizer_files.TokenizerFiles(folder, family)
+        tokenizer = files.tokenizer(defaults)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot import the tokenizer of {family.name}: {error}") from error
+    except (TypeError, AttributeError, KeyError) as error:
+        message = f"cannot import the tokenizer of {family.name}: a file is malformed ({error!r})"
+        raise UserError(message) from error
+    own, rows = len(files.definition["model"]["vocab"]), family.config["vocab_size"]
+    if own > rows:
+        raise UserError(
+            f"cannot import {family.name}: its tokenizer has {own} ids, and vocab_size is {rows}"
+        )
+    return tokenizer
 
 
 def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
+    if (folder / ADAPTER).exists():
+        raise UserError(f"cannot import {name}: it has an {ADAPTER}; merge the adapter in first")
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     if not (folder / INDEX).exists():
@@ -67,27 +114,89 @@ def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
     return [folder / epath.Path(shard).name for shard in sorted(shards)]
 
 
-def _is_untied(family: Family, paths: list[epath.Path]) -> bool:
-    """The tensors decide, as a config may say `tied` beside a matrix that is not a copy."""
-    tensors = read_tensors(paths, only=[OUTPUT_MATRIX])
-    if not tensors:  # An untied model without one is then refused for the lack.
-        return not family.config.get("tie_word_embeddings", True)
-    embeddings = read_tensors(paths, only=[family.embedding, family.prefix + family.embedding])
-    return not any(np.array_equal(tensors[OUTPUT_MATRIX], x) for x in embeddings.values())
+@dataclasses.dataclass(frozen=True)
+class Rearranged:
+    """A tensor that is read, and given another layout, only when it is asked for."""
+
+    stored: Any
+    rearrange: Callable[[np.ndarray], np.ndarray]
+    dtype: Any = None
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        # An array whose elements all share one byte costs nothing to rearrange.
+        return self.rearrange(np.broadcast_to(np.int8(0), self.stored.shape)).shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.rearrange(np.asarray(self.stored)), dtype)
 
 
-def _variables(family: Family, paths: list[epath.Path], untied: bool) -> dict[str, np.ndarray]:
-    tensors = {name.removeprefix(family.prefix): x for name, x in read_tensors(paths).items()}
+class StoredTensors:
+    """A folder's tensors, none of which is read before it is needed."""
 
-    def take(name: str) -> np.ndarray:
-        if name not in tensors:
-            raise UserError(f"cannot import {family.name}: it lacks the tensor {name}")
-        return tensors.pop(name)
+    def __init__(self, family: Family, tensors: Mapping[str, Any]) -> None:
+        self._family = family
+        self._tensors = {self._short(name): tensor for name, tensor in tensors.items()}
 
-    parameters = {"embedding/tokens": take(family.embedding), **dict(family.parameters(take))}
-    if untied:
-        parameters["embedding/outputs"] = take(OUTPUT_MATRIX)
-    for name in tensors:
-        if not any(fnmatch.fnmatchcase(name, unused) for unused in (OUTPUT_MATRIX, *family.unused)):
-            raise UserError(f"cannot import {family.name}: nothing explains its tensor {name}")
-    return {f"params/{path}": array for path, array in parameters.items()}
+    def is_tied(self, model: ModelConfig) -> bool:
+        """As in `transformers`, a stored output matrix that is no copy overrules the config."""
+        table = {tensor.ours: tensor for tensor in self._family.tensors(model)}
+        if OUTPUTS not in table:
+            return True
+        names = self._names(table[TOKENS])[:1] + self._names(table[OUTPUTS])
+        return model.tie_embeddings and self._are_equal(names)
+
+    def variables(self, model: ModelConfig, vocabulary: int) -> dict[str, Rearranged]:
+        family, table = self._family, {x.ours: x for x in self._family.tensors(model)}
+        if not self._are_equal(names := self._names(table[TOKENS])):
+            raise UserError(f"cannot import {family.name}: its {' and '.join(names)} differ")
+        if model.tie_embeddings and OUTPUTS in table:
+            other_names = (*table[TOKENS].other_names, table.pop(OUTPUTS).theirs)
+            table[TOKENS] = table[TOKENS]._replace(other_names=other_names)
+        variables = {path: self._parameter(tensor) for path, tensor in table.items()}
+        explained = {name for tensor in table.values() for name in self._names(tensor)}
+        for name in sorted(self._tensors.keys() - explained):
+            if not any(fnmatch.fnmatchcase(name, pattern) for pattern in family.unused):
+                raise UserError(f"cannot import {family.name}: nothing explains its tensor {name}")
+        if family.task == MASKED and not model.output_transform:
+            log.warning(f"{family.name} has no head, so it cannot fill masks until it is trained")
+        if (missing := vocabulary - family.config["vocab_size"]) > 0:
+            log.warning(f"{missing} added tokens have no embedding, and are given the mean one")
+            grow = functools.partial(_with_mean_rows, missing)
+            grown = variables.keys() & {
+                TOKENS,
+                OUTPUTS,
+                "head/bias" if family.task == MASKED else "",
+            }
+            variables |= {path: Rearranged(variables[path], grow) for path in grown}
+        return {f"params/{path}": parameter for path, parameter in variables.items()}
+
+    def _parameter(self, tensor: Tensor) -> Rearranged:
+        problem = f"cannot import {self._family.name}: it lacks the tensor"
+        names = self._names(tensor)
+        if not names:
+            raise UserError(f"{problem} {self._short(tensor.theirs)}")
+        parameter = Rearranged(self._tensors[names[0]], tensor.layout.read)
+        try:
+            _ = parameter.shape
+        except ValueError:
+            raise UserError(f"{problem} {names[0]} in a shape that fits its config") from None
+        return parameter
+
+    def _names(self, tensor: Tensor) -> list[str]:
+        """Those that it is stored under."""
+        names = map(self._short, (tensor.theirs, *tensor.other_names))
+        return [name for name in names if name in self._tensors]
+
+    def _short(self, name: str) -> str:
+        return name.removeprefix(self._family.prefix)
+
+    def _are_equal(self, names: Sequence[str]) -> bool:
+        tensors = [self._tensors[name] for name in names]
+        return all(np.array_equal(tensors[0], other) for other in tensors[1:])
+
+
+def _with_mean_rows(count: int, matrix: np.ndarray) -> np.ndarray:
+    """A mean row gets at most 1 / vocabulary of the probability, so the others hardly change."""
+    mean = matrix.mean(0, np.float32, keepdims=True).astype(matrix.dtype)
+    return np.concatenate([matrix, mean.repeat(count, axis=0)])

@@ -1,29 +1,53 @@
 """T5 (Raffel et al., 2020), and its gated and untied forms such as Flan-T5."""
 
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
-from etils import epath
-
-from synth_flax.data.tokenizers.base import Tokenizer
-from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
-from synth_flax.data.tokenizers.sentence_piece import SentencePieceTokenizer
+from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.positions import RELATIVE_BUCKETS, RELATIVE_MAX_DISTANCE
 from synth_flax.pretrained.family import (
-    DOT_PRODUCT,
+    OUTPUTS,
+    SAME,
+    TOKENS,
+    TRANSLATION,
+    TRANSPOSED,
     Family,
-    Parameters,
-    Take,
-    join_heads,
-    split_heads,
+    Json,
+    Layout,
+    Tensor,
+    attention,
+    linear,
+    norm,
 )
-from synth_flax.tasks.span_masking import SENTINELS
-
-# No weight depends on these. BoolQ's longest validation example has 1,141 tokens.
-MAX_LENGTH, MAX_TARGET_LENGTH = 1280, 256
 
 
 class T5(Family):
-    architectures = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
+    model_type = "t5"
+    architectures: ClassVar = dict.fromkeys(
+        ["T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"], TRANSLATION
+    )
+    tokenizer_class = "T5Tokenizer"
+    keys: ClassVar = {
+        "d_model": "width",
+        "num_layers": "num_layers",
+        "num_decoder_layers": "num_decoder_layers",
+        "num_heads": "num_heads",
+        "d_kv": "head_dim",
+        "d_ff": "feed_forward_width",
+        "layer_norm_epsilon": "norm_epsilon",
+    }
+    activation_key = "dense_act_fn"
+    constants: ClassVar = {
+        # No weight depends on the lengths. BoolQ's longest validation example has 1,141 tokens.
+        "max_length": 1280,
+        "max_target_length": 256,
+        "position_bias": "relative",
+        "position_embedding": "none",
+        "scale_logits": False,
+        "norm": "rms",
+        # `transformers` ties a T5 that stores no output matrix, whatever its config says.
+        "tie_embeddings": True,
+    }
     defaults: ClassVar = {
         "vocab_size": 32128,
         "d_model": 512,
@@ -33,89 +57,72 @@ class T5(Family):
         "num_heads": 8,
         "layer_norm_epsilon": 1e-6,
         "feed_forward_proj": "relu",
-        "tie_word_embeddings": True,
+        "eos_token_id": 1,
+        "decoder_start_token_id": 0,
+    }
+    aliases: ClassVar = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
     }
     fixed: ClassVar = {
         "relative_attention_num_buckets": RELATIVE_BUCKETS,
         "relative_attention_max_distance": RELATIVE_MAX_DISTANCE,
-        "decoder_start_token_id": 0,
-        "eos_token_id": 1,
+        "is_encoder_decoder": True,
+        "is_causal": True,
     }
-    embedding = "shared.weight"
-    unused = ("*coder.embed_tokens.weight", "*.EncDecAttention.relative_attention_bias.weight")
+    unused = ("*.EncDecAttention.relative_attention_bias.weight",)
 
-    def settings(self, untied: bool) -> dict[str, Any]:
-        config = self.config
-        gated, _, activation = config["feed_forward_proj"].rpartition("-")
-        if gated and activation == "gelu":  # Means the tanh form, for historical reasons.
-            activation = "gelu_new"
+    def _read_keys(self) -> Json:
+        config, form = self.config, self.config["feed_forward_proj"]
+        # For historical reasons, `gated-gelu` means the tanh form.
+        activation = "gelu_new" if form == "gated-gelu" else form.removeprefix("gated-")
+        config.setdefault("dense_act_fn", activation)
+        config.setdefault("is_gated_act", form.startswith("gated-"))
         # Later versions of `transformers` save the second key as true, whatever the weights.
-        scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
-        if scaled and untied:
-            raise self.unsupported("tie_word_embeddings")
-        model = {
-            "width": config["d_model"],
-            "num_layers": self._depth("encoder"),
-            "num_decoder_layers": self._depth("decoder"),
-            "num_heads": config["num_heads"],
-            "head_dim": config["d_kv"],
-            "feed_forward_width": config["d_ff"],
-            "feed_forward": "gated" if gated else "plain",
-            "activation": self.activation("feed_forward_proj", activation),
-            "max_length": MAX_LENGTH,
-            "max_target_length": MAX_TARGET_LENGTH,
-            "position_bias": "relative",
-            "position_embedding": "none",
-            "scale_logits": False,
-            "embedding_scale": "output" if scaled else "none",
-            "norm": "rms",
-            "norm_epsilon": config["layer_norm_epsilon"],
+        config.setdefault("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
+        return super()._read_keys() | {
+            "feed_forward": "gated" if config["is_gated_act"] else "plain",
+            "embedding_scale": "output" if config["scale_decoder_outputs"] else "none",
         }
-        return {"task": "translation", "model": model, "train": {"batch_size": 16}}
 
-    def tokenizer(self, folder: epath.Path) -> Tokenizer:
-        pieces, definition = folder / "spiece.model", folder / "tokenizer.json"
-        if not definition.exists():
-            return SentencePieceTokenizer(pieces.read_bytes(), SENTINELS)
-        converted = HuggingFaceTokenizer(definition.read_bytes().decode(), eos_id=1, start_id=0)
-        if pieces.exists():
-            # The original never takes `</s>` in a text for the end, but lacks any added tokens.
-            original = SentencePieceTokenizer(pieces.read_bytes(), converted.sentinels)
-            return original if original.size == converted.size else converted
-        return converted
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        config, gated = super().config_of(model, task, pad_id), model.feed_forward == "gated"
+        return config | {
+            "feed_forward_proj": "gated-" * gated + config["dense_act_fn"],
+            "scale_decoder_outputs": model.embedding_scale == "output",
+            "is_encoder_decoder": True,
+        }
 
-    def parameters(self, take: Take) -> Parameters:
-        for side in ("encoder", "decoder"):
-            bias = take(f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight")
-            yield f"{side}/position_bias/table", bias.T
-            yield f"{side}/norm/scale", take(f"{side}.final_layer_norm.weight")
-            for index in range(self._depth(side)):
-                yield from self._block(take, side, index)
+    def tensors(self, model: ModelConfig) -> Iterator[Tensor]:
+        copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+        yield Tensor("shared.weight", TOKENS, other_names=copies)
+        # We scale only the outputs of a tied matrix, so an untied one takes the factor in.
+        factor = model.width**-0.5
+        scaled = Layout(lambda x: x.astype("float32") * factor, lambda x: x / factor)
+        is_scaled = self.config["scale_decoder_outputs"]
+        yield Tensor("lm_head.weight", OUTPUTS, scaled if is_scaled else SAME)
+        for side, depth in ("encoder", model.num_layers), ("decoder", model.num_decoder_layers):
+            bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+            yield Tensor(bias, f"{side}/position_bias/table", TRANSPOSED)
+            yield from norm(f"{side}.final_layer_norm", f"{side}/norm")
+            for index in range(depth):
+                yield from _block(model, side, index)
 
-    def _depth(self, side: str) -> int:
-        return int(self.config.get(f"num_{side}_layers", self.config["num_layers"]))
 
-    def _block(self, take: Take, side: str, index: int) -> Parameters:
-        branches = ["attention", *["cross_attention"] * (side == "decoder"), "feed_forward"]
-        for number, branch in enumerate(branches):
-            ours, theirs = f"{side}/layer_{index}/{branch}", f"{side}.block.{index}.layer.{number}"
-            yield f"{ours}_norm/scale", take(f"{theirs}.layer_norm.weight")
-            if branch == "feed_forward":
-                yield from self._feed_forward(take, ours, f"{theirs}.DenseReluDense")
-            elif branch == "attention":
-                logits = f"{ours}/{DOT_PRODUCT}"
-                yield from self._attention(take, ours, logits, f"{theirs}.SelfAttention")
-            else:
-                yield from self._attention(take, ours, ours, f"{theirs}.EncDecAttention")
-
-    def _attention(self, take: Take, ours: str, logits: str, theirs: str) -> Parameters:
-        heads = self.config["num_heads"]
-        for path, name in (f"{logits}/query", "q"), (f"{logits}/key", "k"), (f"{ours}/value", "v"):
-            yield f"{path}/kernel", split_heads(take(f"{theirs}.{name}.weight").T, heads)
-        yield f"{ours}/output/kernel", join_heads(take(f"{theirs}.o.weight").T, heads)
-
-    def _feed_forward(self, take: Take, ours: str, theirs: str) -> Parameters:
-        gated = self.config["feed_forward_proj"].startswith("gated-")
-        names = {"up": "wi_0", "gate": "wi_1"} if gated else {"up": "wi"}
-        for path, name in {**names, "down": "wo"}.items():
-            yield f"{ours}/{path}/kernel", take(f"{theirs}.{name}.weight").T
+def _block(model: ModelConfig, side: str, index: int) -> Iterator[Tensor]:
+    branches = ["attention", *["cross_attention"] * (side == "decoder"), "feed_forward"]
+    for number, branch in enumerate(branches):
+        ours, theirs = f"{side}/layer_{index}/{branch}", f"{side}.block.{index}.layer.{number}"
+        yield from norm(f"{theirs}.layer_norm", f"{ours}_norm")
+        if branch == "attention":
+            yield from attention(model, [f"{theirs}.SelfAttention.{x}" for x in "qkvo"], ours)
+        elif branch == "cross_attention":
+            yield from attention(model, [f"{theirs}.EncDecAttention.{x}" for x in "qkvo"], ours, "")
+        else:
+            gated = model.feed_forward == "gated"
+            names = {"up": "wi_0", "gate": "wi_1"} if gated else {"up": "wi"}
+            for path, name in {**names, "down": "wo"}.items():
+                yield from linear(f"{theirs}.DenseReluDense.{name}", f"{ours}/{path}", bias=False)

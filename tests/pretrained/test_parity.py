@@ -11,6 +11,7 @@ from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from synth_flax.pretrained import hub
+from tests.pretrained.folders import REFERENCES
 from tests.runs import FIXTURES, TINY_GPT2
 
 pytestmark = pytest.mark.usefixtures("devices")
@@ -78,4 +79,4 @@ def test_t5(outputs, shared_data):
 
 
 def test_every_listed_model_is_checked_here(outputs):
-    assert set(hub.TESTED) <= set(outputs)
+    assert set(hub.TESTED) <= {*outputs, *REFERENCES}

@@ -22,9 +22,9 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"model_type": "bert"}, "architecture is 'bert', and only the T5 and GPT-2"),
+        ({"model_type": "mamba"}, "architecture is 'mamba', and only bert, .* are supported"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "GPT2ForSequenceClassification"),
-        ({"activation_function": "silu"}, "activation_function silu is not supported"),
+        ({"activation_function": "mish"}, "activation_function mish is not supported"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx True"),
         ({"n_layer": 3}, "lacks the tensor h.2"),
         ({"n_layer": 1}, "nothing explains its tensor h.1"),

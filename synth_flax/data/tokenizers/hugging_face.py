@@ -45,13 +45,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def _leave_only(self, special_ids: frozenset[int], definition: dict[str, Any]) -> None:
         """Edits the definition so that text can become these special tokens, and no others."""
         pieces = definition["model"]["vocab"]
+        is_unigram = isinstance(pieces, list)
         for token in definition.get("added_tokens", []):
             number = self._specials.get(token["content"])
             if number in special_ids:
                 token["special"] = False
-                # In training, a sentinel's span takes the space before it along.
-                token["lstrip"] |= token["content"].startswith("<extra_id_")
-            elif number is not None and isinstance(pieces, list) and number < len(pieces):
+                # In T5's training, a sentinel's span takes the space before it along.
+                token["lstrip"] |= is_unigram and token["content"].startswith("<extra_id_")
+            elif number is not None and is_unigram and number < len(pieces):
                 # A unigram model would match it as an ordinary piece, but no piece has a space.
                 token["content"] = pieces[number][0] = f"\0 {token['content']}"
 

@@ -1,0 +1,225 @@
+"""Llama (Touvron et al., 2023), and Mistral and Qwen, which differ from it in a key or two."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from synth_flax.errors import UserError
+from synth_flax.layers.config import ModelConfig
+from synth_flax.pretrained.family import (
+    LANGUAGE_MODELING,
+    OUTPUTS,
+    TOKENS,
+    Family,
+    Json,
+    Tensor,
+    attention,
+    linear,
+    norm,
+)
+
+# No weight depends on the length, but caches and evaluation windows take memory by it.
+DEFAULT_LENGTH = 2048
+FULL, SLIDING = "full_attention", "sliding_attention"
+_VARIANTS = {FULL: "dot_product", SLIDING: "local_dot_product"}
+# Our key for each parameter of each `rope_type`.
+_SCALINGS = {
+    "default": {},
+    "linear": {"factor": "rope_factor"},
+    "llama3": {
+        "factor": "rope_factor",
+        "original_max_position_embeddings": "rope_original_length",
+        "low_freq_factor": "rope_low_frequency_factor",
+        "high_freq_factor": "rope_high_frequency_factor",
+    },
+}
+
+
+def _architectures(name: str) -> dict[str, str]:
+    return dict.fromkeys([f"{name}ForCausalLM", f"{name}Model"], LANGUAGE_MODELING)
+
+
+class _Rotary(Family):
+    """What the four share."""
+
+    tokenizer_class = "TokenizersBackend"
+    keys: ClassVar = {
+        "hidden_size": "width",
+        "num_hidden_layers": "num_layers",
+        "num_attention_heads": "num_heads",
+        "num_key_value_heads": "num_kv_heads",
+        "head_dim": "head_dim",
+        "intermediate_size": "feed_forward_width",
+        "rms_norm_eps": "norm_epsilon",
+        "max_position_embeddings": "max_length",
+    }
+    activation_key = "hidden_act"
+    constants: ClassVar[Json] = {
+        "position_embedding": "rotary",
+        "norm": "rms",
+        "feed_forward": "gated",
+    }
+    defaults: ClassVar[Json] = {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+        "eos_token_id": 2,
+    }
+    fixed: ClassVar[Json] = {
+        "is_causal": True,
+        "partial_rotary_factor": 1,
+        "rope_interleaved": False,
+    }
+    prefix = "model."
+    unused = ("*rotary_emb.inv_freq",)
+
+    def _read_keys(self) -> Json:
+        keys, kinds = super()._read_keys() | self._rotary_keys(), self._layer_types()
+        keys["max_length"] = min(keys["max_length"], DEFAULT_LENGTH)
+        if SLIDING in kinds:
+            variants = tuple(_VARIANTS[kind] for kind in kinds)
+            keys["attention"] = variants if FULL in kinds else variants[:1]
+            keys["window"] = self.config["sliding_window"]
+        return keys
+
+    def _rotary_keys(self) -> Json:
+        config = self.config
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        rope = {
+            "rope_theta": config.get("rope_theta", 10_000.0),
+            "original_max_position_embeddings": config["max_position_embeddings"],
+            **(config.get(key) or {}),
+        }
+        if self.has("original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = config["original_max_position_embeddings"]
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        scaling = _SCALINGS.get(kind, {})
+        is_known = kind in _SCALINGS and scaling.keys() <= rope.keys()
+        if not is_known or rope.get("partial_rotary_factor", 1) != 1 or _VARIANTS.keys() & rope:
+            raise self.unsupported(key)
+        return {"rope_theta": rope["rope_theta"], **{scaling[x]: rope[x] for x in scaling}}
+
+    def _layer_types(self) -> list[str]:
+        return [FULL]
+
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        """Has the older spelling of the rotary keys, which every version reads."""
+        kind = "linear" if model.rope_original_length is None else "llama3"
+        scaling = {theirs: getattr(model, ours) for theirs, ours in _SCALINGS[kind].items()}
+        return super().config_of(model, task, pad_id) | {
+            "num_hidden_layers": model.num_decoder_layers,
+            "rope_theta": model.rope_theta,
+            "rope_scaling": None if model.rope_factor == 1 else {"rope_type": kind, **scaling},
+        }
+
+    def tensors(self, model: ModelConfig) -> Iterator[Tensor]:
+        yield Tensor("model.embed_tokens.weight", TOKENS)
+        yield Tensor("lm_head.weight", OUTPUTS)
+        yield from norm("model.norm", "decoder/norm")
+        for index, variant in enumerate(model.variants("decoder")):
+            yield from _block(model, f"model.layers.{index}", f"decoder/layer_{index}", variant)
+
+
+def _block(model: ModelConfig, theirs: str, ours: str, variant: str) -> Iterator[Tensor]:
+    yield from norm(f"{theirs}.input_layernorm", f"{ours}/attention_norm")
+    projections = [f"{theirs}.self_attn.{letter}_proj" for letter in "qkvo"]
+    yield from attention(model, projections, f"{ours}/attention", f"logits/{variant}/")
+    for name in ("query", "key") if model.query_key_norm else ():
+        path = f"{ours}/attention/logits/{variant}/{name}_norm"
+        yield from norm(f"{theirs}.self_attn.{name[0]}_norm", path)
+    yield from norm(f"{theirs}.post_attention_layernorm", f"{ours}/feed_forward_norm")
+    # Our `up` is the matrix under the activation, which they call the gate.
+    for name, path in ("gate_proj", "up"), ("up_proj", "gate"), ("down_proj", "down"):
+        yield from linear(f"{theirs}.mlp.{name}", f"{ours}/feed_forward/{path}", model.use_bias)
+
+
+def _windowed(model: ModelConfig) -> list[bool]:
+    return [variant == _VARIANTS[SLIDING] for variant in model.variants("decoder")]
+
+
+class Llama(_Rotary):
+    model_type = "llama"
+    architectures: ClassVar = _architectures("Llama")
+
+    def _read_keys(self) -> Json:
+        has_bias = bool(self.config.get("attention_bias"))
+        if has_bias != bool(self.config.get("mlp_bias")):
+            raise UserError(f"cannot import {self.name}: attention_bias and mlp_bias differ")
+        return super()._read_keys() | {"use_bias": has_bias}
+
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        bias = model.use_bias or model.query_key_value_bias
+        return super().config_of(model, task, pad_id) | {"attention_bias": bias, "mlp_bias": bias}
+
+
+class Mistral(_Rotary):
+    model_type = "mistral"
+    architectures: ClassVar = _architectures("Mistral")
+    overrules_tokenizer_class = True
+    defaults: ClassVar = _Rotary.defaults | {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
+    # `transformers` opens a Mistral that has this key as another family.
+    fixed: ClassVar = _Rotary.fixed | {"layer_types": None}
+
+    def _layer_types(self) -> list[str]:
+        return [SLIDING if self.has("sliding_window") else FULL]
+
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        window = model.window if any(_windowed(model)) else None
+        return super().config_of(model, task, pad_id) | {"sliding_window": window}
+
+
+class Qwen2(_Rotary):
+    model_type = "qwen2"
+    architectures: ClassVar = _architectures("Qwen2")
+    tokenizer_class = "Qwen2Tokenizer"
+    overrules_tokenizer_class = True
+    constants: ClassVar = _Rotary.constants | {"query_key_value_bias": True}
+    defaults: ClassVar = _Rotary.defaults | {
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+        "eos_token_id": None,
+    }
+
+    def _layer_types(self) -> list[str]:
+        config, depth = self.config, self.config["num_hidden_layers"]
+        slides = config.get("use_sliding_window") and self.has("sliding_window")
+        first = config["max_window_layers"] if slides else depth
+        kinds = config.get("layer_types") or [SLIDING if i >= first else FULL for i in range(depth)]
+        if len(kinds) != depth or not set(kinds) <= ({FULL, SLIDING} if slides else {FULL}):
+            raise self.unsupported("layer_types")
+        return kinds
+
+    @classmethod
+    def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
+        windowed = _windowed(model)
+        return super().config_of(model, task, pad_id) | {
+            "use_sliding_window": any(windowed),
+            "sliding_window": model.window if any(windowed) else None,
+            "layer_types": [SLIDING if slides else FULL for slides in windowed],
+        }
+
+
+class Qwen3(Qwen2):
+    model_type = "qwen3"
+    architectures: ClassVar = _architectures("Qwen3")
+    overrules_tokenizer_class = False
+    constants: ClassVar = _Rotary.constants | {"query_key_norm": True}
+    defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
+    fixed: ClassVar = _Rotary.fixed | {"attention_bias": False}
