@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from synth_flax import files
 from synth_flax.benchmark.timing import Case, time_interleaved
@@ -19,16 +20,21 @@ from synth_flax.data.batching import collate
 from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
 from synth_flax.experiment import parts
-from synth_flax.experiment.parts import check_table_memory
 from synth_flax.experiment.restoring import Origin, restore_variables, saved_vocabulary
-from synth_flax.experiment.trainer import Trainer
+from synth_flax.experiment.trainer import (
+    Trainer,
+    digest_of_model,
+    digest_of_tokens,
+    require_same_config,
+)
 from synth_flax.inference.evaluation import evaluate
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import LayerAddress, count_parameters
 from synth_flax.models.shapes import cache_bytes
-from synth_flax.parallel.hosts import start_runtime
-from synth_flax.parallel.mesh import build_mesh
+from synth_flax.parallel.agreement import failing_together, gather, require_same
+from synth_flax.parallel.hosts import join_hosts
+from synth_flax.parallel.mesh import batch_shards, build_mesh, global_batch, local_rows
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import checksum
 from synth_flax.runs.saved import newest_whole
@@ -46,13 +52,13 @@ class Measured(NamedTuple):
     quality: Metrics
 
 
-def compare_models(models: Mapping[str, Measured], limits: Shape) -> dict[str, Metrics]:
+def compare_models(models: Mapping[str, Measured], limits: Shape, mesh: Mesh) -> dict[str, Metrics]:
     """The speed is that of a forward pass over rows of the greatest length."""
-    rows = max(TIMED_TOKENS // max(limits), 1)
+    rows = batch_shards(mesh) * max(TIMED_TOKENS // max(limits), 1)
     pair = Pair(np.ones(limits.source, int), np.ones(limits.target + 1, int))
-    batch = collate([[pair]] * rows, limits)
+    batch = global_batch(mesh, collate([[pair]] * len(local_rows(mesh, rows)), limits), rows)
     cases = {
-        name: Case(functools.partial(_predict, model.network), (model.variables, batch))
+        name: Case(functools.partial(_predict, model.network), (model.variables, batch), mesh)
         for name, model in models.items()
     }
     timings = time_interleaved(cases, TIMED_RUNS)
@@ -91,23 +97,25 @@ class Conversion:
             raise UserError(f"{out} holds the model to convert; choose another folder")
         self.request = Request.read(saved, model, out, overrides)
         config = self.request.config
-        start_runtime(config.parallel)
-        self.mesh, self.vocabulary = build_mesh(config.parallel), saved_vocabulary(saved)
-        if config.train.steps:
-            parts.check_mesh(config, self.mesh)
-        self.teacher = Origin.for_teacher(model, config, self.vocabulary)
-        self.candidates = self.request.candidates(self.teacher.transfer.after)
-        widest = self.request.with_layers(self.candidates)
-        check_table_memory(widest, self.mesh, training=config.train.steps > 0)
-        Origin.for_run(saved, widest, self.vocabulary)  # Refuses what no transfer explains.
-        self.sets = self._evaluation_sets()
+        join_hosts(config.parallel)
+        with failing_together():
+            require_same_config(config)
+            self.mesh, self.vocabulary = build_mesh(config.parallel), saved_vocabulary(saved)
+            if config.train.steps:
+                parts.check_mesh(config, self.mesh)
+            self.teacher = Origin.for_teacher(model, config, self.vocabulary)
+            widest = self.request.with_layers(self.request.candidates(self.teacher.transfer.after))
+            parts.check_table_memory(widest, self.mesh, training=config.train.steps > 0)
+            Origin.for_run(saved, widest, self.vocabulary)  # Refuses what no transfer explains.
+            self.sets = self._evaluation_sets()
+            if jax.process_count() > 1:
+                require_same(self._inputs())
 
     def run(self, overwrite: bool) -> Converted:
         teacher = self.teacher.transfer.after
         variables = self.teacher.variables(self.mesh, self.request.config.seed)
-        destination = Destination(
-            self.out, self.request, self.vocabulary, int(checksum(variables)), overwrite
-        )
+        of_teacher = gather(int(checksum(variables)))[0]
+        destination = Destination(self.out, self.request, self.vocabulary, of_teacher, overwrite)
         if (layers := destination.layers_begun()) is None:
             layers = self._begin(destination, variables)
         else:
@@ -115,8 +123,16 @@ class Conversion:
         config = self.request.with_layers(layers)
         after = self._recovered(config)
         before = Measured(teacher, variables, self._quality(teacher, variables))
-        report = compare_models({"before": before, "after": after}, config.limits)
+        report = compare_models({"before": before, "after": after}, config.limits, self.mesh)
         return Converted(layers, **report)
+
+    def _inputs(self) -> dict[str, Any]:
+        """What the hosts must agree on, besides the config and the training data."""
+        options = dataclasses.asdict(self.request.options)
+        return {f"convert.{key}": value for key, value in options.items()} | {
+            "the digest of MODEL": digest_of_model(self.teacher),
+            "the digest of data.eval": [digest_of_tokens(data) for data in self.sets],
+        }
 
     def _evaluation_sets(self) -> list[EvaluationSet]:
         config = self.request.config

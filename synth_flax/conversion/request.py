@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -26,10 +27,13 @@ from synth_flax.experiment import parts
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.networks import Network, Variables
 from synth_flax.models.parameters import LayerAddress, layer_addresses
+from synth_flax.parallel.agreement import failing_together, require_same
+from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.ranges import Count
 from synth_flax.runs.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
-from synth_flax.runs.folder import require_replaceable
+from synth_flax.runs.folder import claimed, require_replaceable
 from synth_flax.runs.saved import Damaged, SavedModel
+from synth_flax.synthesizers.local import LocalSynthesizer
 from synth_flax.tasks.datasets import Vocabulary
 
 # How the teacher was trained says little about how to recover from a conversion.
@@ -84,6 +88,9 @@ class Request:
         config = inherit_from(saved, layers, asked)
         if config.architecture is not before.architecture:
             raise UserError("convert keeps the kind of model; train with init_from for another")
+        if "model.sinks" not in asked and _has_local_part(config) and not _has_local_part(before):
+            # Trained heads park their attention on the first token, so it must stay in sight.
+            config = inherit_from(saved, layers, asked | {"model.sinks": 1})
         return cls(config, options, before.model, bool(select(asked, ["task", "data.*"])))
 
     def candidates(self, network: Network) -> list[LayerAddress]:
@@ -119,6 +126,15 @@ class Request:
         return dataclasses.replace(self.config, model=dataclasses.replace(wanted, **lists))
 
 
+def _has_local_part(config: Config) -> bool:
+    return any(
+        isinstance(part, LocalSynthesizer)
+        for side in config.architecture.sides
+        for variant in set(config.model.variants(side))
+        for part in config.model.mixture(side, variant).parts.values()
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Destination:
     path: epath.Path
@@ -129,21 +145,12 @@ class Destination:
 
     def layers_begun(self) -> list[LayerAddress] | None:
         """The layers of the conversion to go on with, or None if a new one may be saved."""
-        begun = self._latest()
-        if begun is not None:
-            made = begun.lineage.get("conversion", {})
-            layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
-            changes = self._changes(begun, made, layers)
-            # A command that was interrupted resumes, even if it says to overwrite.
-            if not changes and (not self.overwrite or self._was_interrupted(begun, layers)):
-                return layers
-            if not self.overwrite:
-                raise UserError(
-                    f"{self.path} holds another run: {'; '.join(changes)}. "
-                    "Choose another folder, or give --overwrite"
-                )
-        require_replaceable(self.path, self.overwrite)
-        return None
+        with failing_together():
+            layers = self._layers_to_resume()
+            require_same({"the list of files in OUT": self._names()})
+            if layers is None and is_lead_host():
+                require_replaceable(self.path, self.overwrite)
+        return layers
 
     def save_start(
         self,
@@ -160,12 +167,39 @@ class Destination:
             with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
                 writer.save(0, record, variables=variables)
 
-        if files.is_remote(self.path) or jax.process_count() > 1:
-            save(self.path)  # Orbax itself makes the checkpoint appear whole.
+        # Fitting takes a while, so either way the folder is looked at once more.
+        if jax.process_count() == 1:
+            with files.whole_folder(self.path) as folder:
+                save(folder)
+                require_replaceable(self.path, self.overwrite)
             return
-        with files.whole_folder(self.path) as folder:
-            save(folder)
-            require_replaceable(self.path, self.overwrite)  # Fitting takes a while.
+        # Several hosts write straight into the folder, where Orbax makes a checkpoint appear whole.
+        with failing_together():
+            if is_lead_host():
+                require_replaceable(self.path, self.overwrite)
+                for entry in (self.path / name for name in self._names()):
+                    entry.rmtree() if entry.is_dir() else entry.unlink()
+        with claimed(os.fspath(self.path), None):
+            save(self.path)
+
+    def _layers_to_resume(self) -> list[LayerAddress] | None:
+        begun = self._latest()
+        if begun is not None:
+            made = begun.lineage.get("conversion", {})
+            layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
+            changes = self._changes(begun, made, layers)
+            # A command that was interrupted resumes, even if it says to overwrite.
+            if not changes and (not self.overwrite or self._was_interrupted(begun, layers)):
+                return layers
+            if not self.overwrite:
+                raise UserError(
+                    f"{self.path} holds another run: {'; '.join(changes)}. "
+                    "Choose another folder, or give --overwrite"
+                )
+        return None
+
+    def _names(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir()) if self.path.is_dir() else []
 
     def _latest(self) -> Checkpoint | None:
         try:

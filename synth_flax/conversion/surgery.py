@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from synth_flax.conversion.fitting import LayerFit, Weights
@@ -23,10 +24,11 @@ from synth_flax.inference.predictor import Predictor
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path
+from synth_flax.parallel.agreement import failing_together, gather, require_same
 from synth_flax.parallel.hosts import with_progress
 from synth_flax.parallel.mesh import replicated
 from synth_flax.tasks.datasets import Vocabulary
-from synth_flax.transfer.weights import Transfer
+from synth_flax.transfer.weights import Transfer, keeps_all_parts
 
 LEAST_EXAMPLES = 4
 BATCH_TOKENS = 512
@@ -83,8 +85,9 @@ class Surgery:
         costs = {layer: self._loss([layer], examples) - unchanged for layer in self._candidates}
         for layer, cost in costs.items():
             log.info(f"converting {layer} alone changes the loss by {cost:+.4f}")
-        cheapest = sorted(costs, key=costs.__getitem__)[:count]
-        return [layer for layer in self._candidates if layer in cheapest]
+        # Hosts may round differently, so all of them take the lead's order.
+        order = gather(np.argsort(list(costs.values()), kind="stable").tolist())[0]
+        return [self._candidates[index] for index in sorted(order[:count])]
 
     def student(self, layers: Sequence[LayerAddress]) -> tuple[Network, Variables]:
         transfer = self._transfer(layers)
@@ -100,15 +103,17 @@ class Surgery:
         network, variables = self.student(layers)
         rows = self._request.config.train.rows_at_once
         predictor = Predictor(network, self._vocabulary.tokenizer, self._mesh, rows)
-        targets = sum(pair.shape.target for pair in examples.pairs)
-        return float(predictor.score(variables, examples).losses.sum()) / targets
+        scores = predictor.score(variables, examples)
+        return float(scores.losses.sum() / scores.targets.sum())
 
     @functools.cached_property
     def _samples(self) -> tuple[list[Pair], list[Pair]]:
         """To fit on, and to measure on."""
         config, tokens = self._request.config, self._request.options.tokens
         self.read_text = True
-        sets = parts.training_sets(config, self._vocabulary)
+        with failing_together():
+            sets = parts.training_sets(config, self._vocabulary)
+            require_same({"the training data": parts.data_record(sets)})
         examples = draw_examples([data.examples for data in sets], config.seed)
         fitted = take_tokens(examples, tokens)
         return fitted, take_tokens(examples, round(MEASURED_SHARE * tokens))
@@ -117,9 +122,15 @@ class Surgery:
     def _fitted(self) -> dict[LayerAddress, dict[Path, Any]]:
         """A layer that keeps all of its parts needs no fitting: it gives the same outputs."""
         transfer = self._transfer(self._candidates)
-        recipes = {layer: transfer.recipes(layer) for layer in self._candidates}
-        layers = [layer for layer, (was, now) in recipes.items() if not now.keeps_all_of(was)]
-        return dict(self._fit(transfer, layers)) if layers else {}
+        layers = [
+            each for each in self._candidates if not keeps_all_parts(*transfer.mixtures(each))
+        ]
+        if not layers:
+            return {}
+        with self._request.config.model.matmul_precision():
+            fitted = dict(self._fit(transfer, layers))
+        # Every host has fitted the whole sample, but an accelerator's sums may differ in rounding.
+        return multihost_utils.broadcast_one_to_all(fitted) if jax.process_count() > 1 else fitted
 
     def _fit(
         self, transfer: Transfer, layers: list[LayerAddress]
@@ -128,10 +139,10 @@ class Surgery:
             inputs = layer_inputs(self._teacher, variables, batch)
             return {layer: inputs[layer] for layer in layers}
 
-        # Every host works on the whole sample, and so finds the same weights.
         read = jax.jit(inputs_of, out_shardings=replicated(self._mesh))
         batches = with_progress(batches_of(self._samples[0]), "reading attention")
-        inputs = [jax.device_get(read(self._variables, batch)) for batch in batches]
+        with jax.set_mesh(self._mesh):
+            inputs = [jax.device_get(read(self._variables, batch)) for batch in batches]
         drawn = transferred(transfer, self._variables, self._mesh, self._request.config.seed)
         for layer in with_progress(layers, "fitting layers"):
             own_inputs = [batch[layer] for batch in inputs]
@@ -145,9 +156,9 @@ class Surgery:
     def _weights(
         self, maps: LayerMaps, layer: LayerAddress, variables: Variables, batch: LayerInput
     ) -> Weights:
-        def gather(variables: Variables) -> Weights:
+        def select(variables: Variables) -> Weights:
             own = layer.select(flatten_dict(unstack_layers(variables)))
             bias = maps.position_bias(variables["params"][layer.side], batch.x.shape[1])
             return Weights(own, bias)
 
-        return jax.device_get(jax.jit(gather, out_shardings=replicated(self._mesh))(variables))
+        return jax.device_get(jax.jit(select, out_shardings=replicated(self._mesh))(variables))

@@ -47,11 +47,6 @@ def join_hosts(config: ParallelConfig) -> None:
         jax.config.update("jax_compilation_cache_dir", None)
 
 
-def start_runtime(config: ParallelConfig) -> None:
-    tune_process()
-    join_hosts(config)
-
-
 def is_lead_host() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 

@@ -105,8 +105,9 @@ def weight_sharding(
     """Splits `tensor_axis` across the tensor axis, and the largest other one across FSDP."""
     spec: list[str | None] = [None] * len(shape)
     tensor, fsdp = mesh.shape[TENSOR], mesh.shape[FSDP]
-    if tensor > 1 and tensor_axis is not None and shape[tensor_axis] % tensor == 0:
-        spec[tensor_axis] = TENSOR
+    # A user's variant may have a weight without that axis, such as a scalar.
+    if tensor > 1 and tensor_axis is not None and tensor_axis < len(shape):
+        spec[tensor_axis] = None if shape[tensor_axis] % tensor else TENSOR
     # Splitting the axis of stacked layers would leave each layer whole on one device.
     free = [i for i in range(stacked, len(shape)) if spec[i] is None and shape[i] % fsdp == 0]
     if fsdp > 1 and free:

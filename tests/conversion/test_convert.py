@@ -14,6 +14,7 @@ from synth_flax.cli.main import main
 from synth_flax.config.building import read_config
 from synth_flax.config.records import saved_config
 from synth_flax.conversion.converting import convert
+from synth_flax.conversion.request import Request
 from synth_flax.errors import UserError
 from synth_flax.experiment.exporting import export
 from synth_flax.experiment.restoring import Origin, saved_vocabulary
@@ -112,6 +113,15 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, key
     (tmp_path / "a.txt").write_text("".join(samples), "utf-8")
     with pytest.raises(UserError, match=r"weights of its teacher.* have changed"):
         train(read_config(f"{out}/config.yaml", ["train.steps=5"]))
+
+
+def test_a_local_student_keeps_one_sink_unless_told_otherwise():
+    def sinks(*keys):
+        return Request.read(open_model(TEACHER), TEACHER, "out", keys).config.model.sinks
+
+    assert sinks("model.attention=local_random") == sinks("model.attention=dense,local_dense") == 1
+    assert sinks("model.attention=local_random", "model.sinks=0") == 0
+    assert sinks("model.attention=random") == 0
 
 
 def test_a_teacher_keeps_factors_of_two_sizes(tmp_path):

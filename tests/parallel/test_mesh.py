@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from synth_flax.errors import UserError
-from synth_flax.parallel.mesh import ParallelConfig, build_mesh
+from synth_flax.parallel.mesh import ParallelConfig, build_mesh, weight_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,3 +57,9 @@ def test_slices_of_two_sizes_are_refused():
 def test_fsdp_spans_machines_of_gpus():
     devices = slices_of_eight(2, platform="gpu", device_kind="NVIDIA H200")
     assert build_mesh(ParallelConfig(fsdp="all"), devices).devices.shape == (1, 16, 1)
+
+
+def test_a_weight_that_lacks_the_axis_of_heads_stays_whole():
+    mesh = build_mesh(ParallelConfig(fsdp=2, tensor=2))
+    assert weight_sharding(mesh, (), 0, stacked=False).is_fully_replicated
+    assert weight_sharding(mesh, (4,), 1, stacked=True).is_fully_replicated
