@@ -1,0 +1,138 @@
+"""`check`: tries the hosts, the workdir and the kernels, before a run depends on them."""
+
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from synth_flax import files, mesh_axes
+from synth_flax.config.run import Config
+from synth_flax.errors import UserError, explain
+from synth_flax.experiment import parts
+from synth_flax.experiment.kernel_check import (
+    FLASH_KERNELS,
+    ROWS,
+    KernelResult,
+    check_kernels,
+    trial_length,
+)
+from synth_flax.experiment.trainer import require_same_config
+from synth_flax.parallel.agreement import failing_together, gather
+from synth_flax.parallel.hosts import is_lead_host, join_hosts
+from synth_flax.parallel.mesh import build_mesh, replicated
+from synth_flax.runs.checkpoints import CheckpointWriter, latest_checkpoint
+from synth_flax.runs.folder import claimed
+from synth_flax.synthesizers.registry import VARIANTS
+
+NUMBERS_A_DEVICE = 1024
+log = logging.getLogger(__name__)
+
+
+class Finding(NamedTuple):
+    subject: str
+    passed: bool
+    seconds: float | None
+    detail: str
+
+
+def check(config: Config) -> list[Finding]:
+    """A fault is a finding and not an error, so that one command shows all of them."""
+    join_hosts(config.parallel)
+    findings = [_timed("hosts", lambda: _check_hosts(config))]
+    if jax.process_count() > 1 and not findings[0].passed:
+        return findings  # Hosts that disagree might not make the same calls from here on.
+    findings.append(_timed("workdir", lambda: _check_workdir(config.workdir)))
+
+    model, flash = config.model, FLASH_KERNELS.get(mesh_axes.target_platform())
+    used = [variant for side in config.architecture.sides for variant in model.variants(side)]
+    variants = list(dict.fromkeys([*VARIANTS, *used]))
+    log.info(
+        f"trying {len(variants)} variants on {ROWS} rows of {trial_length()} tokens, with "
+        f"{model.num_heads} heads of {model.head_dim}, in {model.dtype}"
+    )
+    results = check_kernels(model, variants, ["xla", flash] if flash else ["xla"])
+    return findings + [_finding_of(result) for result in results]
+
+
+def _timed(subject: str, action: Callable[[], str]) -> Finding:
+    started = time.perf_counter()
+    try:
+        with failing_together():
+            detail = action()
+    except Exception as error:  # The libraries below raise errors of many kinds.
+        return Finding(subject, False, None, explain(error) or repr(error))
+    return Finding(subject, True, time.perf_counter() - started, detail)
+
+
+def _check_hosts(config: Config) -> str:
+    require_same_config(config)
+    mesh = build_mesh(config.parallel)
+    parts.check_mesh(config, mesh)
+    numbers, expected = _numbers_on_every_device(mesh)
+    total = jax.jit(jnp.sum, out_shardings=replicated(mesh))(numbers)
+    if any(int(shard.data) != expected.sum() for shard in total.addressable_shards):
+        raise UserError("a sum over all devices came out wrong")
+    hosts = f"{jax.process_count()} host" + "s" * (jax.process_count() > 1)
+    axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    return f"{mesh.size} × {mesh.devices.flat[0].device_kind} on {hosts}; {axes}"
+
+
+def _check_workdir(workdir: str) -> str:
+    """Saves and restores a checkpoint as a run does, but in a new folder inside the workdir."""
+    numbers, expected = _numbers_on_every_device(Mesh(jax.devices(), "devices"))
+    with _scratch_folder(files.absolute(workdir)) as folder, claimed(os.fspath(folder), None):
+        # A host that may not write says so here. In Orbax, it would leave the others waiting.
+        with failing_together():
+            files.write_whole(folder / f"host_{jax.process_index()}", b"written")
+        with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
+            writer.save(1, {}, variables={"numbers": numbers})
+        if (saved := latest_checkpoint(folder)) is None:
+            raise UserError(f"a checkpoint that was saved in {workdir} is not listed there")
+        wanted = jax.ShapeDtypeStruct(numbers.shape, numbers.dtype, sharding=numbers.sharding)
+        shards = saved.restore("variables", {"numbers": wanted})["numbers"].addressable_shards
+        if not all(gather(all(np.array_equal(s.data, expected[s.index]) for s in shards))):
+            raise UserError(f"a checkpoint that was saved in {workdir} came back changed")
+    return f"saved and restored a checkpoint in {workdir}"
+
+
+@contextlib.contextmanager
+def _scratch_folder(workdir: epath.Path) -> Iterator[epath.Path]:
+    """Afterwards it is deleted, and so are the local folders that were made only to hold it."""
+    folder = workdir / gather(f"check-{secrets.token_hex(4)}")[0]
+    is_local = not files.is_remote(folder)
+    made = [parent for parent in folder.parents if is_local and not parent.exists()]
+    gather(None)  # Every host has looked before any makes a folder.
+    try:
+        yield folder
+    finally:
+        if is_lead_host():
+            if folder.exists():
+                folder.rmtree()
+            for parent in made:
+                with contextlib.suppress(OSError):  # A run may have started there meanwhile.
+                    os.rmdir(parent)
+
+
+def _numbers_on_every_device(mesh: Mesh) -> tuple[jax.Array, np.ndarray]:
+    numbers = np.random.default_rng(0).integers(100, size=mesh.size * NUMBERS_A_DEVICE, dtype="i4")
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.make_array_from_callback(numbers.shape, sharding, numbers.__getitem__), numbers
+
+
+def _finding_of(result: KernelResult) -> Finding:
+    details = [result.fault] if result.fault else []
+    if result.value_error is not None:
+        details.append(
+            f"error {result.value_error:.0e} in values, {result.gradient_error:.0e} in gradients"
+        )
+    subject = f"{result.variant}, {result.kernel}"
+    return Finding(subject, not result.fault, result.seconds, "; ".join(details))
