@@ -10,17 +10,18 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
+from jax.sharding import Mesh
 
 from synth_flax.config.run import Config
 from synth_flax.data.batching import collate
 from synth_flax.errors import UserError
 from synth_flax.experiment import parts
 from synth_flax.models.flops import training_flops
-from synth_flax.models.networks import Classifier
+from synth_flax.models.networks import Classifier, Network
 from synth_flax.models.parameters import count_parameters
 from synth_flax.parallel.hardware import CHIPS, GIB
 from synth_flax.parallel.mesh import MeshMode, build_mesh, by_rows
-from synth_flax.training.step import abstract_state, shardings
+from synth_flax.training.step import TrainState, abstract_state, shardings
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -30,26 +31,12 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
     devices = absent_devices(topology)
     # `pmap` needs real devices. It runs the program of a mesh that has only the data axis.
     mesh = build_mesh(config.parallel, devices)
-    parts.check_mesh(config, mesh)
-    classes = 2 if config.architecture is Classifier else 0
-    step = parts.build_step(config, parts.largest_vocabulary(config), classes)
-    state = abstract_state(step.network, step.optimizer, mesh)
-    batch = {
-        name: jax.ShapeDtypeStruct(
-            (config.train.batch_size, row.shape[1]), row.dtype, sharding=by_rows(mesh)
-        )
-        for name, row in collate([[]], config.limits, config.data.packing).items()
-    }
-
     started = time.perf_counter()
-    with jax.set_mesh(mesh):
-        lowered = MeshMode(step, mesh, shardings(state)).jitted.lower(state, batch)
+    network, state, lowered = lower_train_step(config, mesh)
     state_bytes = sum(map(_bytes_per_device, jax.tree.leaves(state)))
     memory = _compile(lowered, state_bytes)
-    kind, flops = (
-        devices[0].device_kind,
-        training_flops(step.network, config.train.batch_size, *config.limits),
-    )
+    flops = training_flops(network, config.train.batch_size, *config.limits)
+    kind = devices[0].device_kind
     chip = CHIPS[kind]
     return {
         "chips": len(devices),
@@ -65,6 +52,23 @@ def plan_training(config: Config, topology: str) -> dict[str, Any]:
         "fits": memory.compiled and memory.needed <= chip.memory,
         "compile_seconds": time.perf_counter() - started,
     }
+
+
+def lower_train_step(config: Config, mesh: Mesh) -> tuple[Network, TrainState, jax.stages.Lowered]:
+    """Allocates nothing, so the mesh's devices need not be there."""
+    parts.check_mesh(config, mesh)
+    classes = 2 if config.architecture is Classifier else 0
+    step = parts.build_step(config, parts.largest_vocabulary(config), classes)
+    state = abstract_state(step.network, step.optimizer, mesh)
+    batch = {
+        name: jax.ShapeDtypeStruct(
+            (config.train.batch_size, row.shape[1]), row.dtype, sharding=by_rows(mesh)
+        )
+        for name, row in collate([[]], config.limits, config.data.packing).items()
+    }
+    with jax.set_mesh(mesh):
+        lowered = MeshMode(step, mesh, shardings(state)).jitted.lower(state, batch)
+    return step.network, state, lowered
 
 
 @dataclasses.dataclass(frozen=True)

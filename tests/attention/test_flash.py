@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from synth_flax import mesh_axes
 from synth_flax.attention import flash
+from synth_flax.attention.mask import Mask
+from synth_flax.attention.operands import Operands
 from tests.attention import harness
 from tests.attention.harness import make_input, make_layer, make_variables, packed, padded
 
@@ -121,3 +124,75 @@ def test_cudnn_against_the_reference(name, causal):
     program = harness.compiled(layer, "whole").lower(make_variables(layer), x, masks)
     assert "cudnn" in program.as_text()
     harness.check(layer, "whole", masks, x)
+
+
+def assert_equals_spelled_out(kernel, mask, length, key_heads, groups):
+    """Four heads of queries. Returns the shapes of the arrays that a Pallas kernel was given."""
+    shapes = [(2, heads, length, 8) for heads in (4, key_heads, groups, 4)]
+    *inputs, cotangent = (harness.normal(shape, seed) for seed, shape in enumerate(shapes))
+
+    def ours(query, key, value):
+        return kernel(Operands(((query,),), ((key,),), None), value, mask)
+
+    def spelled_out(query, key, value):
+        key, value = (jnp.repeat(x, 4 // x.shape[1], axis=1) for x in (key, value))
+        seen = mask.visible(jnp.arange(2), jnp.arange(length), jnp.arange(length))
+        return jax.nn.softmax(query @ key.swapaxes(2, 3), where=seen) @ value
+
+    def both_passes(function):
+        output, pull_back = jax.vjp(function, *inputs)
+        return output, pull_back(cotangent)
+
+    with pltpu.force_tpu_interpret_mode():
+        found, expected = jax.jit(lambda: (both_passes(ours), both_passes(spelled_out)))()
+        chex.assert_trees_all_close(found, expected, atol=1e-4, rtol=1e-4)
+        calls = [e for e in harness.equations(ours, *inputs) if e.primitive.name == "pallas_call"]
+    return [operand.aval.shape for call in calls for operand in call.invars]
+
+
+def two_rows(masks):
+    """One with holes in it, and one with padding."""
+    return {name: rows[1:3] for name, rows in masks.items()}
+
+
+@pytest.mark.pod
+@pytest.mark.parametrize(
+    ("causal", "masks", "length", "window", "sinks"),
+    [
+        (True, {}, 384, 32, 0),
+        (False, two_rows(packed(300)), 300, 3, 0),
+        (True, two_rows(padded(300)), 300, 5, 2),
+        (False, {}, 384, 130, 1),
+    ],
+)
+def test_splash_keeps_to_the_window_and_the_sinks(causal, masks, length, window, sinks):
+    mask = Mask.create(causal, **masks).replace(window=window, sinks=sinks)
+    assert flash.fits_splash(mask)
+    assert_equals_spelled_out(flash.attend_with_splash, mask, length, key_heads=1, groups=1)
+
+
+def test_splash_does_not_fit_the_sinks_of_packed_rows():
+    assert not flash.fits_splash(Mask.create(True, **packed()).replace(window=4, sinks=1))
+
+
+@pytest.mark.pod
+@pytest.mark.parametrize(("causal", "key_heads"), [(True, 2), (False, 2), (True, 4)])
+def test_pallas_never_expands_groups(causal, key_heads):
+    mask = Mask.create(causal, **two_rows(packed()))
+    shapes = assert_equals_spelled_out(flash.attend_with_pallas, mask, 13, key_heads, groups=2)
+    heads = [shape[1] for shape in shapes if len(shape) == 4 and shape[2] == flash.TPU_LANES]
+    # Where each head has keys of its own, the kernel takes one head of each group at a time.
+    assert heads[:3] == ([4, 2, 2] if key_heads == 2 else [2, 2, 2])
+
+
+@pytest.mark.parametrize(("causal", "key_heads"), [(False, 2), (True, 4)])
+def test_cudnn_gets_an_even_length_and_groups_as_they_are(monkeypatch, causal, key_heads):
+    given, stock = set(), jax.nn.dot_product_attention
+
+    def noting(query, key, value, *, implementation, **options):
+        given.add((implementation, key.shape, value.shape))
+        return stock(query, key, value, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", noting)
+    assert_equals_spelled_out(flash.attend_with_cudnn, Mask(causal), 13, key_heads, groups=2)
+    assert given == {("cudnn", (2, 14, 2, 8), (2, 14, 2, 8))}

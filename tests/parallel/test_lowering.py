@@ -1,0 +1,225 @@
+"""Every command's programs are lowered for eight TPU chips, which runs Mosaic's own checks.
+
+The commands' code runs as it is, on a mesh of CPU devices that describes itself as TPUs. Each
+function that it jits is lowered for them in place of being run, and returns zeros.
+"""
+
+import dataclasses
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
+
+from synth_flax import SynthesizerAttention
+from synth_flax.benchmark.planning import lower_train_step
+from synth_flax.config.building import read_config
+from synth_flax.conversion.converting import Measured, compare_models
+from synth_flax.conversion.request import ConvertConfig, Request
+from synth_flax.conversion.surgery import Surgery
+from synth_flax.data.encoding import Pair
+from synth_flax.data.examples import PairList
+from synth_flax.decoding.sampling import DecodeConfig
+from synth_flax.experiment import parts
+from synth_flax.inference.attention_maps import attention_maps
+from synth_flax.inference.predictor import Predictor
+from synth_flax.parallel.mesh import ParallelConfig, build_mesh
+from synth_flax.synthesizers.registry import VARIANTS
+from synth_flax.training.step import abstract_variables
+from tests.attention import harness
+from tests.runs import write_text
+
+pytestmark = pytest.mark.pod
+KERNEL = "tpu_custom_call"
+WITH_A_KERNEL = {"dot_product", "dense", "local_dot_product"}
+LOCAL = [name for name in VARIANTS if name.startswith("local_")]
+LENGTH = 256
+SMALL = [
+    *("model.width=16", "model.num_layers=1", "model.num_heads=2", f"model.max_length={LENGTH}"),
+    *("model.dtype=bfloat16", "train.batch_size=4", "parallel.fsdp=2", "parallel.tensor=2"),
+]
+real_jit = jax.jit
+
+
+class Tpus:
+    """A mesh of TPUs that are not there, and the text of every program that was lowered for it."""
+
+    def __init__(self):
+        # JAX keeps one object for each mesh, so this one has an order that no other test uses.
+        self.mesh = build_mesh(ParallelConfig(fsdp=2, tensor=2), jax.devices()[::-1])
+        chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
+        self.mesh.__dict__["abstract_mesh"] = AbstractMesh(
+            self.mesh.axis_sizes, self.mesh.axis_names, self.mesh.axis_types, abstract_device=chip
+        )
+        self.programs = []
+
+    def take_programs(self):
+        programs, self.programs = self.programs, []
+        assert programs
+        return "\n".join(programs)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnlyLowered:
+    """Stands in for a jitted function."""
+
+    jitted: object
+    tpus: Tpus
+
+    def lower(self, *arguments):
+        lowered = self.jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
+        self.tpus.programs.append(lowered.as_text())
+        lowered.compile = lambda: pytest.fail("nothing can be compiled for a TPU here")
+        return lowered
+
+    def __call__(self, *arguments):
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+            return self.jitted(*arguments)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.lower(*arguments).out_info)
+
+
+@pytest.fixture
+def tpus(monkeypatch):
+    tpus = Tpus()
+
+    def jit(*arguments, **options):
+        jitted = real_jit(*arguments, **options)
+        is_ours = sys._getframe(1).f_globals["__name__"].startswith("synth_flax.")
+        return OnlyLowered(jitted, tpus) if is_ours else jitted
+
+    monkeypatch.setattr(jax, "jit", jit)
+    fitting = sys.modules["synth_flax.conversion.fitting"]
+    for name, value in list(vars(fitting).items()):
+        if isinstance(value, jax.stages.Wrapped):
+            monkeypatch.setattr(fitting, name, OnlyLowered(value, tpus))
+    return tpus
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("data") / "a.txt", count=400)
+
+
+def configure(variant, *keys):
+    return read_config("demo", [*SMALL, f"model.attention={variant}", *keys])
+
+
+def model_of(config, mesh):
+    """The network, variables that are spread over the mesh, and the vocabulary."""
+    vocabulary = parts.vocabulary_for(config)
+    network = config.network(vocabulary.tokenizer.size, 2)
+    variables = jax.tree.map(
+        lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding),
+        abstract_variables(network, mesh),
+    )
+    return network, variables, vocabulary
+
+
+def lower_commands(config, tpus):
+    """The programs of `train`, `evaluate`, `generate` and `inspect`, by name."""
+    lower_train_step(config, tpus.mesh)
+    programs = {"train": tpus.take_programs()}
+    network, variables, (tokenizer, _) = model_of(config, tpus.mesh)
+    source, target = (min(limit, 200) for limit in config.limits)
+    pair = Pair(np.ones(source, int), np.ones(target + 1, int))
+    predictor = Predictor(network, tokenizer, tpus.mesh, 4)
+    predictor.score(variables, PairList([pair] * 3))
+    predictor.states(variables, PairList([pair]), "mean")
+    programs["evaluate"] = tpus.take_programs()
+    if "decoder" in network.sides:
+        for name, options in {"sample": {"temperature": 1.0}, "beams": {"beam_size": 3}}.items():
+            predictor.generate(variables, PairList([pair]), DecodeConfig(**options))
+            programs[name] = tpus.take_programs()
+    list(attention_maps(network, variables, tpus.mesh, [pair], str))
+    return programs | {"inspect": tpus.take_programs()}
+
+
+def lower_conversion(config, tpus):
+    """From a dot product. It has two layers, or no attention would come before a layer's input."""
+    before = dataclasses.replace(config.model, attention=("dot_product",))
+    teacher, variables, vocabulary = model_of(dataclasses.replace(config, model=before), tpus.mesh)
+    options = ConvertConfig(layers=("1",), tokens=1, fit_steps=1)
+    request = Request(config, options, before, names_data=True)
+    surgery = Surgery(request, vocabulary, teacher, variables, tpus.mesh)
+    surgery.student(surgery.chosen_layers())
+    return tpus.take_programs()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_training_scoring_decoding_and_inspecting(tpus, variant):
+    programs = lower_commands(configure(variant), tpus)
+    for name in ("train", "evaluate", "sample", "beams"):
+        assert KERNEL in programs[name] or variant not in WITH_A_KERNEL, name
+
+
+@pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"dot_product"}))
+def test_converting(tpus, text, variant):
+    config = configure(variant, "model.num_layers=2", f"data.train={text}")
+    assert KERNEL in lower_conversion(config, tpus)
+
+
+def test_the_speed_that_convert_reports(tpus):
+    config = configure("dot_product")
+    network, variables, _ = model_of(config, tpus.mesh)
+    with pytest.raises(pytest.fail.Exception, match="nothing can be compiled"):
+        compare_models({"before": Measured(network, variables, {})}, config.limits, tpus.mesh)
+    assert KERNEL in tpus.take_programs()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "task=translation model.num_heads=4 model.num_kv_heads=2 data.packing=true "
+        "model.position_embedding=rotary model.scan=true model.remat=true",
+        "task=classification model.num_kv_heads=1 model.attention=dense,local_dot_product "
+        "model.sinks=2 train.batch_size=8 train.accumulation=2",
+    ],
+    ids=["encoder-decoder", "classifier"],
+)
+def test_the_other_networks(tpus, keys):
+    programs = lower_commands(configure("dot_product", "model.num_layers=2", *keys.split()), tpus)
+    assert [name for name, program in programs.items() if KERNEL not in program] == []
+
+
+def test_every_product_has_the_precision_that_is_asked_for(tpus, text):
+    keys = ["model.precision=high", "model.dtype=float32", "model.num_layers=2"]
+    config = configure("dense", *keys, f"data.train={text}", "model.max_length=640")
+    programs = lower_commands(config, tpus) | {"convert": lower_conversion(config, tpus)}
+    for name, program in programs.items():
+        products = re.findall(r"stablehlo\.dot_general.*", program)
+        assert products and [line for line in products if "[HIGH, HIGH]" not in line] == [], name
+    assert jax.config.jax_default_matmul_precision is None
+
+
+def lower_layer(tpus, layer, rows, masks):
+    x = np.zeros((rows, LENGTH, 12), np.float32)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+
+    def loss(params, x, masks):
+        return layer.apply(variables | {"params": params}, x, **masks).sum()
+
+    everywhere = NamedSharding(tpus.mesh, PartitionSpec())
+    step = real_jit(jax.value_and_grad(loss, (0, 1)), out_shardings=everywhere)
+    with jax.set_mesh(tpus.mesh):
+        return OnlyLowered(step, tpus).lower(variables["params"], x, masks).as_text()
+
+
+@pytest.mark.parametrize(("rows", "heads"), [(3, 3), (2, 3), (3, 2)])
+@pytest.mark.parametrize("variant", ["dot_product", "local_dot_product"])
+def test_rows_or_heads_that_the_mesh_does_not_divide(tpus, variant, rows, heads):
+    assert KERNEL in lower_layer(tpus, SynthesizerAttention(variant, heads, LENGTH), rows, {})
+
+
+@pytest.mark.parametrize(
+    ("causal", "sinks", "masks"),
+    [(True, 0, harness.packed(LENGTH)), (False, 2, harness.padded(LENGTH)), (True, 1, {})],
+    ids=["packed", "padded", "whole"],
+)
+@pytest.mark.parametrize("variant", LOCAL)
+def test_local_attention_gathers_nothing(tpus, variant, causal, sinks, masks):
+    layer = SynthesizerAttention(variant, 2, causal=causal, sinks=sinks)
+    program = lower_layer(tpus, layer, harness.BATCH, masks)
+    assert not re.search(r"stablehlo\.(dynamic_gather|gather|scatter)", program)
+    assert (KERNEL in program) == (variant == "local_dot_product")
