@@ -1,6 +1,7 @@
 import dataclasses
 
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -11,10 +12,12 @@ from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Decoder
-from synth_flax.parallel.mesh import ParallelConfig, build_mesh
+from synth_flax.parallel.mesh import MeshMode, ParallelConfig, build_mesh
+from synth_flax.synthesizers.base import Synthesizer
+from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.training import loss as losses
 from synth_flax.training.optimizer import Optimizer, OptimizerConfig
-from synth_flax.training.step import TrainStep, abstract_state, create_state
+from synth_flax.training.step import TrainStep, abstract_state, create_state, shardings
 from tests.runs import named_leaves
 
 RNG = np.random.default_rng(0)
@@ -172,6 +175,26 @@ def test_schedules_scale_with_the_steps(schedule, last, steps):
     optimizer = Optimizer(OptimizerConfig("adamw", 1.0, schedule, warmup_fraction=0.04), steps)
     rates = optimizer.learning_rate(np.array([0.02, 0.04, 1]) * steps - 1)
     np.testing.assert_allclose(rates, [0.5, 1, last], rtol=1e-5)
+
+
+class Whole(Synthesizer):
+    """A user's variant, with whole logits and with weights that have no axis for the heads."""
+
+    @nn.compact
+    def __call__(self, x):
+        gate = nn.Dense(self.spec.num_heads, name="gate")(x).swapaxes(1, 2)
+        return self.param("heat", nn.initializers.ones, ()) * gate[..., None] * gate[..., None, :]
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_users_variant_is_sharded_and_stepped(monkeypatch, scan):
+    monkeypatch.setitem(VARIANTS, "whole", Whole)
+    config = dataclasses.replace(CONFIG, attention=("whole",), num_decoder_layers=2, scan=scan)
+    step = dataclasses.replace(STEP, network=Decoder(config, 9))
+    mesh = build_mesh(ParallelConfig(fsdp=2, tensor=2), jax.devices()[:4])
+    state = abstract_state(step.network, step.optimizer, mesh)
+    after, _ = MeshMode(step, mesh, shardings(state)).jitted.eval_shape(state, UNEVEN)
+    assert sum("whole/heat" in name for name in named_leaves(after.optimizer)) == 3 * (2 - scan)
 
 
 @pytest.mark.parametrize("scan", [False, True])
