@@ -5,6 +5,7 @@ and `run`, a JSON record of all else. Orbax renames a checkpoint into place once
 a bucket, marks it with a last file.
 """
 
+import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -66,11 +67,12 @@ class Checkpoint(SavedModel):
             dtype = self.record["dtypes"].get(_array_name(name, path), usual)
             return jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(dtype), sharding=leaf.sharding)
 
-        saved = ocp.args.StandardRestore(jax.tree.map_with_path(as_saved, target))
+        saved = jax.tree.map_with_path(as_saved, target)
+        wanted = ocp.args.PyTreeRestore(saved, ocp.checkpoint_utils.construct_restore_args(saved))
         # A checkpointer would end in a barrier, where the others hang if one host has failed.
         try:
-            with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
-                return handler.restore(self.path / name, args=saved)
+            with contextlib.closing(_tree_handler()) as handler:
+                return handler.restore(self.path / name, args=wanted)
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise unreadable(self.path, error) from error
 
@@ -185,18 +187,30 @@ class CheckpointWriter:
             yield
         except (OSError, ValueError) as error:  # TensorStore's are ValueErrors.
             cause = str(error).partition(" [source locations")[0][:600]
-            advice = (
-                "" if files.is_remote(self._directory) else "if the disk is full, make room and "
-            )
+            advice = "if the disk is full, make room and " * (not files.is_remote(self._directory))
             raise UserError(
                 f"could not save to {self._directory} ({cause}). Earlier checkpoints are whole; "
                 f"{advice}run the same command again"
             ) from error
 
 
+class _ArrayHandler(ocp.type_handlers.ArrayHandler):
+    async def deserialize(self, *arguments: Any, **options: Any) -> Any:
+        """When one read fails, Orbax abandons the others, which each print a long traceback."""
+        earlier = asyncio.all_tasks()
+        try:
+            return await super().deserialize(*arguments, **options)
+        except Exception:
+            while reads := asyncio.all_tasks() - earlier:
+                for read in reads:
+                    read.cancel()
+                await asyncio.gather(*reads, return_exceptions=True)
+            raise
+
+
 def _tree_handler() -> ocp.PyTreeCheckpointHandler:
-    """By default Orbax saves a slice of each replica, and no checksum would then match."""
-    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    # By default Orbax saves a slice of each replica, and no checksum would then match.
+    arrays = _ArrayHandler(use_replica_parallel=False)
     registry = ocp.type_handlers.create_type_handler_registry(
         (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
     )

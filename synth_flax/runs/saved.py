@@ -36,13 +36,12 @@ class Damaged(Unreadable):
 
 def unreadable(path: epath.Path, error: BaseException) -> Unreadable:
     """Damage, unless the machine or the network is behind the error. Orbax wraps such causes."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+    while not isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        if isinstance(error, MemoryError | OSError) or _MACHINE_FAULTS.search(str(error)):
+            return Unreadable(path, error)
+        if error.__cause__ is None:
             break
-        if isinstance(cause, MemoryError | OSError) or _MACHINE_FAULTS.search(str(cause)):
-            return Unreadable(path, cause)
-        cause = cause.__cause__
+        error = error.__cause__
     return Damaged(path, error)
 
 

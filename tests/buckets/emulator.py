@@ -19,6 +19,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from unittest import mock
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.request import getproxies
 
 from gcp_storage_emulator.server import create_server
 
@@ -208,8 +209,9 @@ def serving(empty_folder):
             "CLOUDSDK_CONFIG": os.fspath(empty_folder),
             "GOOGLE_APPLICATION_CREDENTIALS": "",
             "NO_GCE_CHECK": "true",
-            "no_proxy": "127.0.0.1," + os.environ.get("no_proxy", ""),
         }
+        if getproxies():
+            environment["no_proxy"] = "127.0.0.1," + os.environ.get("no_proxy", "")
         threading.Thread(target=bucket.serve_forever, args=(0.05,), daemon=True).start()
         with (
             bucket,

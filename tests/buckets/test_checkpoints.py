@@ -1,6 +1,8 @@
 """Checkpoints and exports in a bucket that fails now and then."""
 
 import contextlib
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -129,3 +131,21 @@ def test_a_folder_opens_from_a_bucket_as_from_a_disk(bucket, folder):
     arrays = remote.read()
     for name, array in local.read().items():
         np.testing.assert_array_equal(np.asarray(arrays[name]), np.asarray(array))
+
+
+SILENT_READ = """
+import tensorstore
+from synth_flax import buckets
+
+buckets.TIMEOUT_SECONDS = 1
+buckets.file_system()
+print(tensorstore.KvStore.open("gs://emulated/").result().read("a").result().value)
+"""
+
+
+def test_tensorstore_gives_up_a_silent_connection_and_tries_again(bucket, monkeypatch):
+    monkeypatch.delenv("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", raising=False)
+    bucket.put("a", b"whole")
+    fault = bucket.fail(status=None, times=1)
+    assert b"whole" in subprocess.check_output([sys.executable, "-c", SILENT_READ], timeout=120)
+    assert fault.hits == 1

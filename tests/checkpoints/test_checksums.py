@@ -1,6 +1,7 @@
 """A changed byte is found, and a sound checkpoint is never taken for a damaged one."""
 
 import contextlib
+import gc
 import json
 import random
 import shutil
@@ -66,6 +67,17 @@ def test_mixed_types_are_checked_as_saved_and_then_cast(tmp_path):
             assert restored[name].dtype == (dtype or array.dtype)
             assert restored[name].sharding.is_equivalent_to(sharded(), 2)
             np.testing.assert_array_equal(restored[name], array.astype(dtype or array.dtype))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_many_failed_reads_give_one_message_with_their_cause(tmp_path):
+    variables = {f"w{number}": WEIGHTS + number for number in range(20)}
+    checkpoint = save(tmp_path, variables)
+    for file in tmp_path.glob("checkpoints/1/variables/ocdbt.process_0/d/*"):
+        file.unlink()
+    with pytest.raises(Damaged, match=r"checkpoints/1 \([A-Z_]+: Error reading"):
+        checkpoint.restore("variables", target(variables, None, sharded("fsdp")))
+    gc.collect()
 
 
 def test_any_changed_byte_of_a_record_falls_back_or_changes_nothing(tmp_path):

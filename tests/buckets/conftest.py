@@ -1,1 +1,0 @@
-from tests.buckets.fixtures import bucket, bucket_server  # noqa: F401
