@@ -33,9 +33,7 @@ def abstract_variables(network: Network, mesh: Mesh, lora: LoraConfig = NO_LORA)
     """Shapes with their shardings. Nothing is allocated."""
 
     def place(path: Path, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        stacked = is_stacked(path)
-        axis = tensor_axis(path) if leaf.ndim > stacked else None  # A variant may have a scalar.
-        return _placed(leaf, weight_sharding(mesh, leaf.shape, axis, stacked))
+        return _placed(leaf, weight_sharding(mesh, leaf.shape, tensor_axis(path), is_stacked(path)))
 
     shapes = jax.eval_shape(
         lambda variables: lora.add_adapters(variables, jax.random.key(0)), variable_shapes(network)
