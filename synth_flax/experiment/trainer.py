@@ -25,6 +25,7 @@ from synth_flax.data.examples import slices
 from synth_flax.data.loader import Schedule, load_batches
 from synth_flax.errors import UserError, require_known
 from synth_flax.experiment import parts
+from synth_flax.experiment.kernel_check import with_checked_kernel
 from synth_flax.experiment.restoring import (
     Origin,
     checkpoint_to_start_from,
@@ -98,6 +99,8 @@ class Trainer:
             self.mesh = build_mesh(config.parallel)
             parts.check_mesh(config, self.mesh)
             parts.check_table_memory(config, self.mesh, training=True)
+            # The parts use a kernel that has been checked, and the record keeps the one asked for.
+            self.running = with_checked_kernel(config)
             self._find_start()
             self._build_step(mode or MODES[config.parallel.mode])
             self._read_data(schedule)
@@ -132,12 +135,12 @@ class Trainer:
         if config.init_from and not self.start:
             self.origin = Origin.for_run(open_model(config.init_from), config, self.vocabulary)
         if config.distill.teacher:
-            self.teacher = Origin.for_teacher(config.distill.teacher, config, self.vocabulary)
+            self.teacher = Origin.for_teacher(config.distill.teacher, self.running, self.vocabulary)
 
     def _build_step(self, mode: Callable[..., Any]) -> None:
         config, (tokenizer, labels) = self.config, self.vocabulary
         teacher = self.teacher.transfer.after if self.teacher else None
-        self.step = parts.build_step(config, tokenizer.size, len(labels), teacher)
+        self.step = parts.build_step(self.running, tokenizer.size, len(labels), teacher)
         network = self.step.network
         self.abstract = abstract_state(network, self.step.optimizer, self.mesh, teacher)
         self._check_what_is_trained()
