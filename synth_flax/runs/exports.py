@@ -95,11 +95,6 @@ def open_tensors(paths: Sequence[epath.Path]) -> dict[str, Tensor]:
     return {tensor.name: tensor for path in paths for tensor in _tensors_in(path)}
 
 
-def read_tensors(paths: Sequence[epath.Path], only: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    tensors = open_tensors(paths)
-    return {name: np.asarray(x) for name, x in tensors.items() if name in only or not only}
-
-
 def write_tensors(
     path: epath.Path, tensors: Mapping[str, LazyArray], metadata: Mapping[str, str] | None = None
 ) -> dict[str, int]:

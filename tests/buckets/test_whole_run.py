@@ -104,6 +104,7 @@ def test_train_kill_resume_on_two_hosts_evaluate_convert_export_and_load(bucket,
     ]
     output = finish(start(*train, "parallel.fsdp=2", hosts=2))
     assert "resuming from step 4" in output and bucket.names("run/damaged/8.1/")
+    assert "Traceback" not in output, output
     assert [fault.hits for fault in faults] == [2] * len(faults)
     rows = read_log(files.absolute(run))
     losses = [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row]
