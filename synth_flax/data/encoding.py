@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
@@ -62,6 +62,19 @@ class Encoded(NamedTuple):
     truncated: int = 0
 
 
+def encode_ends(encode: Callable[[str], np.ndarray], text: str, count: int) -> np.ndarray:
+    """Ids whose first and last `count` are those of the whole text.
+
+    A tokenizer takes tens of bytes for each character, so it is spared a huge text's middle.
+    """
+    size = END_CHARACTERS
+    while (dropped := (len(text) - 2 * size) // _CUT_MULTIPLE * _CUT_MULTIPLE) > 0:
+        if min(len(encode(text[:size])), len(encode(text[-size:]))) >= count + _SPARE_TOKENS:
+            return encode(text[:size] + text[size + dropped :])
+        size *= 4
+    return encode(text)
+
+
 @dataclasses.dataclass(frozen=True)
 class Encoder:
     """How one task's texts become examples.
@@ -96,7 +109,7 @@ class Encoder:
         if self.form == "chat":
             return self._conversations([cast(Tokenised, source) for source, _ in texts])
         if self.form == "running_text":
-            return Encoded([Pair(self.tokenizer.encode(text), NO_TOKENS) for text, _ in texts])
+            return Encoded([Pair(self._ids(text), NO_TOKENS) for text, _ in texts])
         documents = [self._document(text) for text, _ in texts]
         if self.form == "documents":
             return Encoded([Pair(ids, NO_TOKENS) for ids in documents])
@@ -116,41 +129,30 @@ class Encoder:
             ids = np.concatenate([ids[:kept], ids[len(ids) - room + kept :]])
         return np.append(ids[:room], tokenizer.eos_id)
 
+    def _ids(self, text: str) -> np.ndarray:
+        return text.ids if isinstance(text, Tokenised) else self.tokenizer.encode(text)
+
     def _document(self, text: str) -> np.ndarray:
-        tokenizer = self.tokenizer
-        if not isinstance(text, Tokenised):
-            return np.append(tokenizer.begin(tokenizer.encode(text)), tokenizer.eos_id)
-        ids = text.ids[:-1] if text.ids[-1] == tokenizer.eos_id else text.ids
-        return np.append(tokenizer.begin(ids), tokenizer.eos_id)
+        ids, eos_id = self.tokenizer.begin(self._ids(text)), self.tokenizer.eos_id
+        return ids if isinstance(text, Tokenised) and ids[-1] == eos_id else np.append(ids, eos_id)
 
     def _pairs(self, texts: Sequence[Text]) -> Encoded:
         tokenizer, limits, pairs, truncated = self.tokenizer, self.limits, [], 0
         classes = {label: number for number, label in enumerate(self.labels)}
         for source, target in texts:
-            ids = tokenizer.begin(self._encode_ends(self.prefix + source, limits.source))
+            ids = tokenizer.begin(
+                encode_ends(tokenizer.encode, self.prefix + source, limits.source)
+            )
             if self.form == "label":
                 decoder = np.array([0] if target is None else [0, classes[target]])
             elif target is None:
                 decoder = np.array([tokenizer.start_id])
             else:
-                written = self._encode_ends(target, limits.target)
+                written = encode_ends(tokenizer.encode, target, limits.target)
                 decoder = np.concatenate([[tokenizer.start_id], written, [tokenizer.eos_id]])
             truncated += len(ids) >= limits.source or len(decoder) > limits.target + 1
             pairs.append(Pair(self.source(ids), decoder[: limits.target + 1]))
         return Encoded(pairs, truncated)
-
-    def _encode_ends(self, text: str, count: int) -> np.ndarray:
-        """Ids whose first and last `count` are those of the whole text.
-
-        A tokenizer takes tens of bytes for each character, so it is spared a huge text's middle.
-        """
-        size = END_CHARACTERS
-        while (dropped := (len(text) - 2 * size) // _CUT_MULTIPLE * _CUT_MULTIPLE) > 0:
-            ends = self.tokenizer.encode([text[:size], text[-size:]])
-            if min(map(len, ends)) >= count + _SPARE_TOKENS:
-                return self.tokenizer.encode(text[:size] + text[size + dropped :])
-            size *= 4
-        return self.tokenizer.encode(text)
 
     def _conversations(self, texts: Sequence[Tokenised]) -> Encoded:
         """One that is cut before its first reply has nothing to teach, and is left out."""

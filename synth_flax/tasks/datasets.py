@@ -170,13 +170,15 @@ class TaskSources:
         return parts if self.eval or parts[0].running_text else shares(parts, held_out=False)
 
     def _for_training(self, parts: list[Part], vocabulary: Vocabulary | None = None) -> Reading:
-        known = vocabulary._asdict() if vocabulary else {}
-        make = functools.partial(Reading, self.task, training=True, **known)
-        return make(str(self.train), parts, needs_targets=self.task.is_supervised)
+        tokenizer, labels = vocabulary or (None, ())
+        make = functools.partial(Reading, self.task, labels=labels, tokenizer=tokenizer)
+        return make(str(self.train), parts, training=True, needs_targets=self.task.is_supervised)
 
     def _for_evaluation(self, vocabulary: Vocabulary) -> Reading:
-        parts = self._open(self.eval or self.train)
-        make = functools.partial(Reading, self.task, training=False, **vocabulary._asdict())
+        parts, (tokenizer, labels) = self._open(self.eval or self.train), vocabulary
+        make = functools.partial(
+            Reading, self.task, training=False, labels=labels, tokenizer=tokenizer
+        )
         if self.eval:
             return make(self.eval, parts, needs_targets=False)
         parts = parts if parts[0].running_text else shares(parts, held_out=True)
@@ -239,6 +241,6 @@ def _warn_of_unknown_tokens(source: str, examples: Examples, encoder: Encoder) -
         if len(ids) and (share := np.mean(ids == unknown_id)) >= NOTABLE_UNKNOWN_SHARE:
             log.warning(
                 f"{source}: {'about ' if count < len(examples) else ''}{share:.0%} of the {name} "
-                "are the unknown token, as the model's vocabulary cannot spell this text; the "
-                "model neither reads nor writes that text, and its scores leave it out"
+                "are the unknown token, as the model's vocabulary cannot spell this text; "
+                "the model never sees that text, so its loss and perplexity will mislead"
             )

@@ -48,8 +48,7 @@ def separate_examples(
     """The first `limit` examples, or else all: from the token cache, if there are many."""
     reading, skipped = open_reading(), Skipped()
     reopen = functools.partial(_reopened, open_reading, _identities(reading))
-    stream = reading.examples(skipped)
-    held = list(itertools.islice(stream, limit)) if limit else _if_few(stream)
+    held = _to_hold(reading.examples(skipped), limit)
     if held is None:
         corpus = reading.corpus(encoder)
         reading.require_examples(len(corpus), corpus.bad_rows, corpus.truncated)
@@ -62,7 +61,9 @@ def separate_examples(
     return data._replace(other_columns=lambda: itertools.islice(reopen().other_columns(), limit))
 
 
-def _if_few(examples: Iterator[Example]) -> list[Example] | None:
+def _to_hold(examples: Iterator[Example], limit: int | None) -> list[Example] | None:
+    if limit:
+        return list(itertools.islice(examples, limit))
     held, room = [], MOST_CHARACTERS_HELD
     for example in examples:
         held.append(example)

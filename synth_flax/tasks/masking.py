@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection
+from typing import cast
 
 import numpy as np
 
@@ -136,7 +137,7 @@ class MaskedTokens:
         hidden = rng.permutation(candidates)[: _noise(len(candidates))[0]]
         chance, source = rng.random(len(hidden)), ids.copy()
         masked, swapped = hidden[chance < MASKED_SHARE], hidden[chance >= 1 - SWAPPED_SHARE]
-        source[masked] = tokenizer.mask_id
+        source[masked] = cast(int, tokenizer.mask_id)
         source[swapped] = rng.choice(self._ordinary_ids, len(swapped))
         scored = np.zeros(len(ids), bool)
         scored[hidden] = True

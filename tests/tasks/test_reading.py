@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from synth_flax.config.building import read_config
 from synth_flax.data import token_cache
 from synth_flax.data.encoding import Shape
 from synth_flax.data.tokenizers import sentence_piece
@@ -116,7 +117,8 @@ def test_labels_that_differ_only_in_case_are_pointed_out(tmp_path, caplog):
 
 
 def follow(advice):
-    return {"label_names": dict(re.findall(r"data\.label_names\.(\w+)=([\w.]+)", advice))}
+    keys = re.findall(r"data\.label_names\.\w+=[\w.]+", advice)
+    return {"label_names": read_config("classification", keys).data.label_names}
 
 
 def test_a_number_spelled_two_ways_is_refused_with_the_keys_that_join_them(tmp_path):

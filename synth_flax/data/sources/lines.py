@@ -8,14 +8,14 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, TypeAlias, cast
 
 from etils import epath
 
 from synth_flax.data.sources.hub import HubFile
 from synth_flax.errors import UserError
 
-File = epath.Path | HubFile
+File: TypeAlias = epath.Path | HubFile
 MAX_RECORD_CHARACTERS = 2**24
 STRETCH_CHARACTERS = 2**16
 _BOM = "\ufeff"

@@ -1,3 +1,0 @@
-from synth_flax.tasks.masking import SENTINELS
-
-__all__ = ["SENTINELS"]
