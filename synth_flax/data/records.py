@@ -43,7 +43,7 @@ class Record:
 def _others(
     names: Sequence[str], cells: Sequence[Any], positions: Mapping[str, int]
 ) -> dict[str, Any]:
-    return {name: cells[i] for i, name in enumerate(names) if i not in positions.values()}
+    return {name.strip(): cells[i] for i, name in enumerate(names) if i not in positions.values()}
 
 
 # A reader yields the error of a bad row that it can read past, and raises any other.

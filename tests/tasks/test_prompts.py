@@ -38,7 +38,7 @@ def test_saved_forms_give_the_same_prompts(name, piped, tmp_path):
 
 
 def test_a_row_keeps_its_other_columns(tmp_path):
-    (tmp_path / "a.csv").write_text("id,Text,label\n007,a,x\n")
+    (tmp_path / "a.csv").write_text("id ,Text,label\n007,a,x\n")
     (prompt,) = read_prompts(str(tmp_path / "a.csv"), make_task("classification"))
     assert prompt == ("a", {"id": "007", "label": "x"}, None)
 
