@@ -5,15 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from synth_flax.api import compare, convert, export, load, train
+    from synth_flax.attention.logits import Features, Logits
     from synth_flax.data.records import Layout
     from synth_flax.layers.self_attention import SynthesizerAttention
     from synth_flax.parallel.hosts import tune_process
+    from synth_flax.synthesizers.base import Synthesizer
+    from synth_flax.synthesizers.registry import register_variant
     from synth_flax.tasks.registry import register_task
     from synth_flax.tasks.task import Example, Task
 
 __all__ = [
     "Example",
+    "Features",
     "Layout",
+    "Logits",
+    "Synthesizer",
     "SynthesizerAttention",
     "Task",
     "compare",
@@ -21,6 +27,7 @@ __all__ = [
     "export",
     "load",
     "register_task",
+    "register_variant",
     "train",
     "tune_process",
 ]
@@ -29,15 +36,22 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(["compare", "convert", "export", "load", "train"], "api"),
     "Example": "tasks.task",
+    "Features": "attention.logits",
     "Layout": "data.records",
+    "Logits": "attention.logits",
+    "Synthesizer": "synthesizers.base",
     "SynthesizerAttention": "layers.self_attention",
     "Task": "tasks.task",
     "register_task": "tasks.registry",
+    "register_variant": "synthesizers.registry",
     "tune_process": "parallel.hosts",
 }
+_SUBMODULES = ("harness", "nnx", "testing")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"synth_flax.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'synth_flax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"synth_flax.{_MODULES[name]}"), name)

@@ -50,3 +50,10 @@ def test_models_the_step_and_benchmarks_import_without_grain_or_tfds():
     code += "\n".join(f"import synth_flax.{module}" for module in modules)
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_layer_and_a_variant_of_ones_own_need_no_pydantic_orbax_or_data():
+    code = "import sys; sys.modules.update(pydantic=None, orbax=None, grain=None)\n"
+    code += "from synth_flax import Logits, Synthesizer, SynthesizerAttention, register_variant"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -26,7 +26,6 @@ from synth_flax.config.yaml_files import (
 )
 from synth_flax.data.encoding import Shape
 from synth_flax.errors import UnknownName, UserError
-from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.models.shapes import variable_shapes
 from synth_flax.plugins import REGISTRIES
@@ -34,7 +33,7 @@ from synth_flax.pretrained.locate import may_exist, open_model
 from synth_flax.ranges import LIMITS
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.saved import SavedModel
-from synth_flax.synthesizers.factorized_dense import factor_sizes
+from synth_flax.synthesizers.registry import NAMED_OPTIONS
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +42,13 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 SIDE_KEYS = ("model.encoder_attention", "model.decoder_attention")
 LENGTH_KEYS = ("model.max_length", "model.max_target_length")
+# These describe the machines at hand, so a saved model does not pass them on.
 MACHINE_KEYS = ("parallel.*", "data.cache_dir", "model.kernel")
+# Trained weights can be carried across a change of these keys of the architecture.
 CHANGEABLE_KEYS = (
     *("model.attention", *SIDE_KEYS, *LENGTH_KEYS),
-    *("model.mixing", "model.rank", "model.factor_size", "model.position_bias"),
-    *("model.window", "model.sinks", "model.options.*"),
+    *("model.mixing", "model.position_bias", "model.options.*"),
+    *(f"model.{name}" for name in NAMED_OPTIONS),
 )
 # The keys on the right follow the one on the left, unless they are set themselves.
 _FOLLOWERS = {
@@ -70,9 +71,10 @@ class OtherKind(UserError):
 def read_config(
     source: ConfigSource, overrides: Iterable[str] = (), *, needs_origin: bool = True
 ) -> Config:
-    """With `init_from`, that model's architecture replaces the file's.
+    """Reads a config. With `init_from`, that model's architecture replaces the file's.
 
-    Without `needs_origin`, it may be a run that is yet to be trained, and the file's then stands.
+    Without `needs_origin`, `init_from` may name a run that does not exist yet, and the file's
+    architecture is then used.
     """
     layers, last = _file_layers(source), override_layer(overrides)
     workdir, init_from = (_last(key, [*layers, last]) for key in ("workdir", "init_from"))
@@ -81,7 +83,8 @@ def read_config(
         config = build_config([*layers, last])
         _warn_of_unfollowed(layers, last)
         return config
-    if own := latest_checkpoint(workdir):  # It has its own copy of all that it took.
+    # A run that has begun holds all that it took from its origin, which may be gone by now.
+    if own := latest_checkpoint(workdir):
         try:
             return inherit_from(own, [*layers, architecture_keys(saved_config(own))], last)
         except OtherKind as error:
@@ -151,7 +154,7 @@ def _warn_of_replaced(file: Layer, config: Config) -> None:
 def build_config(layers: Sequence[Layer], limits: Mapping[str, int] = LIMITS) -> Config:
     merged: Layer = {}
     for layer in layers:
-        if "data.train" in layer:  # Held-out data from a layer below belongs to other data.
+        if "data.train" in layer:  # An earlier layer's evaluation data goes with its own.
             merged.pop("data.eval", None)
         merged |= layer
     try:
@@ -165,7 +168,7 @@ def build_config(layers: Sequence[Layer], limits: Mapping[str, int] = LIMITS) ->
 
 
 def reusable_keys(saved: SavedModel, overrides: Layer) -> Layer:
-    """A saved config, less what belongs to the machines that trained it or to other data."""
+    """A saved config, without the keys of its machines, or of data that the overrides replace."""
     kept = flat_record(saved_config(saved))
     dropped = [*MACHINE_KEYS, "train.resume_from", "train.trackers", "train.early_stopping"]
     if overrides.get("task", kept["task"]) != kept["task"]:
@@ -185,12 +188,13 @@ def inherit_from(source: SavedModel, layers: Sequence[Layer], overrides: Layer) 
     inherited = architecture_keys(before)
     overrides = with_one_length(before, overrides)
     if "model.attention" in overrides:
-        # It is for every layer, unless the command only repeats how the source was configured.
+        # The override applies to every layer, so it clears the source's lists for each side. They
+        # stay if the command only repeats the keys that the source was trained with.
         repeated = overrides["model.attention"] == _spelled(inherited["model.attention"])
         inherited |= {key: None for key in SIDE_KEYS if not (repeated and _last(key, layers))}
     if any(str(overrides.get(key, inherited[key])) != str(inherited[key]) for key in LENGTH_KEYS):
-        kept = with_factors_kept(before.model, before.architecture.sides)
-        inherited["model.factor_size"] = kept.factor_size
+        fixed = before.model.with_options_fixed(before.architecture.sides)
+        inherited |= {f"model.{name}": getattr(fixed, name) for name in NAMED_OPTIONS}
     return build_config([*layers, inherited, overrides])
 
 
@@ -236,15 +240,6 @@ def carried_over(before: Config, task: str) -> Config:
         encoder_attention=before.model.decoder_attention,
     )
     return dataclasses.replace(after, model=model)
-
-
-def with_factors_kept(model: ModelConfig, sides: Sequence[Side]) -> ModelConfig:
-    """Pins Factorized Dense's `b`, which would otherwise follow a change of length."""
-    for side in sides:
-        if any("factorized_dense" in variant for variant in model.variants(side)):
-            _, size = factor_sizes(model.length(side), model.factor_size)
-            return dataclasses.replace(model, factor_size=size)
-    return model
 
 
 def _last(key: str, layers: Sequence[Layer]) -> str | None:

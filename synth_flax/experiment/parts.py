@@ -1,9 +1,11 @@
 """What a config stands for: its vocabulary, data, network and step, and whether they can fit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from synth_flax.config.run import Config
@@ -14,14 +16,14 @@ from synth_flax.errors import UserError
 from synth_flax.experiment.restoring import saved_vocabulary
 from synth_flax.mesh_axes import FSDP, TENSOR
 from synth_flax.models.networks import Classifier, Network
-from synth_flax.models.parameters import layer_addresses
+from synth_flax.models.parameters import Path
+from synth_flax.models.shapes import size_in_bytes, variable_shapes
 from synth_flax.parallel.hardware import GIB, total_on_host
 from synth_flax.parallel.mesh import batch_shards
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.saved import SavedModel
-from synth_flax.synthesizers.base import TABLE
-from synth_flax.synthesizers.registry import parse_variant
+from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.tasks.datasets import TaskSources, TrainingSet, Vocabulary
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.masking import sentinels_for
@@ -33,7 +35,7 @@ from synth_flax.training.step import TrainStep
 TOKENIZER_SAMPLE_CHARACTERS = 20_000_000
 
 log = logging.getLogger(__name__)
-# A trained table, its gradient, and the optimizer's moments if they are as large.
+# Training keeps a weight and its gradient, and AdamW also keeps two moments of the same size.
 _COPIES = {"adamw": 4, "adafactor": 2}
 
 
@@ -47,7 +49,7 @@ def trained_sources(config: Config) -> list[TaskSources]:
 
 
 def vocabulary_for(config: Config) -> Vocabulary:
-    """The run's own if it has begun, or else that of `init_from`, or one made from its data."""
+    """A run that has begun keeps its own. A new one inherits it, or builds it from its data."""
     if own := latest_checkpoint(config.workdir):
         return saved_vocabulary(own)
     if config.init_from:
@@ -69,7 +71,7 @@ def inherited_vocabulary(config: Config, saved: SavedModel) -> Vocabulary:
 
 
 def _labels(config: Config, known: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """A trained head stays as long as it knows every label of the data."""
+    """The `known` labels of a trained head are kept, as long as the data has no others."""
     if config.architecture is not Classifier:
         return ()
     sources = trained_sources(config)
@@ -155,23 +157,49 @@ def prepare_data(config: Config) -> None:
     evaluation_sets(config, vocabulary)
 
 
-def check_table_memory(config: Config, mesh: Mesh, training: bool) -> None:
-    model, size, needed = config.model, 0, 0
+def check_memory(config: Config, mesh: Mesh, training: bool) -> None:
+    """Refuses what cannot fit a device, before any data is read. It counts only what is certain."""
+    memory, network = device_memory(mesh), config.network(vocab_size=1, num_classes=1)
     optimizer = Optimizer(config.optimizer, config.train.steps, config.train.freeze, config.lora)
-    for layer in layer_addresses(config.network(vocab_size=1, num_classes=0)):
-        table = 4 * model.num_heads * model.length(layer.side) ** 2
-        for part in {"random", "fixed_random"}.intersection(parse_variant(layer.variant(model))):
-            frozen = optimizer.is_frozen((*layer.logits_path("params")[1:], part, TABLE))
-            is_trained = training and part == "random" and not frozen
-            size += table
-            needed += table * (_COPIES[config.optimizer.name] if is_trained else 1)
+    sizes, needed = {}, 0
+    for path, leaf in flatten_dict(variable_shapes(network)).items():
+        is_trained = training and path[0] == "params" and not optimizer.is_frozen(path[1:])
+        sizes[path] = size_in_bytes(leaf)
+        needed += sizes[path] * (_COPIES[config.optimizer.name] if is_trained else 1)
     needed //= mesh.shape[FSDP] * mesh.shape[TENSOR]
-    if needed > (memory := device_memory(mesh)):
+    device = f"on a device that has {memory / GIB:,.1f} GiB"
+    if needed > memory:
         raise UserError(
-            f"the Random tables take {size / GIB:,.1f} GiB, and would need {needed / GIB:,.1f} GiB "
-            f"on a device that has {memory / GIB:,.1f} GiB; use model.attention=factorized_random, "
-            "a shorter model.max_length, or parallel.fsdp over more devices"
+            f"the weights take {sum(sizes.values()) / GIB:,.1f} GiB, and would need "
+            f"{needed / GIB:,.1f} GiB {device}; {_advice_on_weights(sizes)}, or set parallel.fsdp "
+            "over more devices"
         )
+    if training and (needed := _least_activations(config) // mesh.size) > memory:
+        raise UserError(
+            f"one batch would need over {needed / GIB:,.1f} GiB {device}; lower train.batch_size "
+            "or model.max_length, or raise train.accumulation"
+        )
+
+
+def _advice_on_weights(sizes: Mapping[Path, int]) -> str:
+    """Names a leaner variant, if one variant's weights are most of the model."""
+    for name, variant in VARIANTS.items():
+        own = sum(size for path, size in sizes.items() if {"logits", name} <= set(path))
+        if 2 * own > sum(sizes.values()):
+            leaner = f"use model.attention={variant.leaner}, " if variant.leaner else ""
+            return f"most are {name}'s, so {leaner}use a local variant, lower model.max_length"
+    return "lower model.size, model.width or model.num_layers"
+
+
+def _least_activations(config: Config) -> int:
+    """The bytes of one feed-forward layer's activations, where rows are known to be full."""
+    data, model = config.data, config.model
+    is_full = data.packing or data.buckets == 1 or config.objectives == ["language_modeling"]
+    tokens = config.train.rows_at_once * (max(config.limits) if is_full else 1)
+    return tokens * (model.width + model.feed_forward_width) * jnp.dtype(model.dtype).itemsize
+
+
+check_table_memory = check_memory
 
 
 def device_memory(mesh: Mesh) -> int:

@@ -173,3 +173,17 @@ def test_a_lack_of_memory_is_one_line_with_the_keys_to_lower(allocate):
 def test_a_fault_of_the_code_keeps_its_traceback():
     with pytest.raises(RuntimeError, match="quota"):
         failing(RuntimeError("RESOURCE_EXHAUSTED: the quota of requests is used up"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("model.width=65536", "weights take 480.0 GiB.* has 16.0 GiB; lower model.size"),
+        ("model.max_length=1e5", "most are random's, so use model.attention=factorized_random, "),
+        ("train.batch_size=1e6", "one batch would need over 152.6 GiB.* lower train.batch_size"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_the_data_is_read(keys, message, monkeypatch, compiled):
+    monkeypatch.setattr("synth_flax.experiment.parts.device_memory", lambda _: 16 * 2**30)
+    (line,) = run("train", "demo", "data.train=absent.txt", keys, code=1).stderr.splitlines()
+    assert re.search(message, line) and not compiled

@@ -7,13 +7,14 @@ import pytest
 import yaml
 
 from synth_flax.config.building import config_to_open, read_config
-from synth_flax.config.records import to_record
+from synth_flax.config.records import differences, to_record
 from synth_flax.config.run import Config
 from synth_flax.config.schema import all_keys, from_mapping
 from synth_flax.config.yaml_files import named_configs
 from synth_flax.errors import UserError
 from synth_flax.pretrained.locate import open_model
 from synth_flax.ranges import LIMITS
+from synth_flax.synthesizers.registry import VARIANTS
 from tests.runs import FIXTURES
 
 
@@ -204,3 +205,15 @@ def test_an_override_that_the_file_outranks_says_so(tmp_path, caplog):
         "model.num_layers does not change model.num_decoder_layers, which the config sets to 2",
         "model.attention does not change model.decoder_attention, which the config sets to dense",
     ]
+
+
+def test_a_variants_own_options_are_hashable_and_recorded(monkeypatch):
+    class Scaled(VARIANTS["random"]):
+        scale: float = 1.0
+
+    monkeypatch.setitem(VARIANTS, "scaled", Scaled)
+    config = read_config("demo", ["model.attention=scaled", "model.options.scale=2"])
+    saved = from_mapping(Config, json.loads(json.dumps(to_record(config)))).model
+    assert saved.options == {"scale": "2"} and hash(saved) == hash(config.model)
+    other = read_config("demo", ["model.attention=scaled", "model.options.scale=3"])
+    assert differences(config, other) == ["model.options.scale was 2 and is now 3"]
