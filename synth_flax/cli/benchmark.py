@@ -100,9 +100,16 @@ def benchmark() -> None:
 
 
 @benchmark.command(cls=Command, tunes_process=False)
-@click.option("--peers", default="flax", type=NAMES, help="flax, jax, torch; or all, or none.")
+@click.option(
+    "--peers",
+    default="flax",
+    type=NAMES,
+    help="flax, jax, torch, jax_window, torch_window; or all, or none.",
+)
 @click.option("--width", default=512, type=POSITIVE)
 @click.option("--heads", default=8, type=POSITIVE)
+@click.option("--window", default=32, type=POSITIVE, help="Of local variants and windowed peers.")
+@click.option("--sinks", default=0, type=click.IntRange(0), help="Of local variants.")
 @click.option("--causal/--no-causal", default=True)
 @click.option("--padded/--no-padded", default=True, help="Rows from half to full length.")
 @packed_option

@@ -6,6 +6,7 @@ import click
 from tabulate import tabulate
 
 from synth_flax.cli.benchmark import benchmark
+from synth_flax.cli.check import check
 from synth_flax.cli.command import Command, echo
 from synth_flax.cli.inference import evaluate, generate, harness
 from synth_flax.cli.models import compare, convert, export, inspect
@@ -46,7 +47,7 @@ def list_names() -> None:
 @click.group(
     commands=[
         *(train, evaluate, generate, harness, compare, inspect, convert, export),
-        *(prepare, plan, benchmark, list_names),
+        *(check, prepare, plan, benchmark, list_names),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -47,7 +47,7 @@ MACHINE_KEYS = ("parallel.*", "data.cache_dir", "model.kernel")
 # Trained weights can be carried across a change of these keys of the architecture.
 CHANGEABLE_KEYS = (
     *("model.attention", *SIDE_KEYS, *LENGTH_KEYS),
-    *("model.mixing", "model.position_bias", "model.options.*"),
+    *("model.mixing", "model.position_bias", "model.options.*", "model.pooling", "model.pooler"),
     *(f"model.{name}" for name in NAMED_OPTIONS),
 )
 # The keys on the right follow the one on the left, unless they are set themselves.

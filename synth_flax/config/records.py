@@ -19,10 +19,10 @@ from synth_flax.runs.saved import SavedModel, Unreadable
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.registry import task_names
 
-# Keys of the model that leave its weights, and what they mean, alone.
+# These keys change how a model is run, and not what its weights mean.
 _RUNTIME_KEYS = (
-    *("model.dropout", "model.attention_dropout", "model.dtype", "model.precision"),
-    *("model.kernel", "model.remat", "model.scan", "tokenizer.special_tokens"),
+    *("model.dropout", "model.attention_dropout", "model.dtype", "model.param_dtype"),
+    *("model.precision", "model.kernel", "model.remat", "model.scan", "tokenizer.special_tokens"),
 )
 _ARCHITECTURE = ("model.*", "tokenizer.*")
 # Besides the architecture, these decide the order of the data or the optimizer's state.

@@ -7,7 +7,13 @@ from synth_flax.data.encoding import Shape
 from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.config import ModelConfig
-from synth_flax.models.networks import Classifier, Decoder, EncoderDecoder, Network
+from synth_flax.models.networks import (
+    Classifier,
+    Decoder,
+    EncoderDecoder,
+    MaskedLanguageModel,
+    Network,
+)
 from synth_flax.parallel.mesh import ParallelConfig
 from synth_flax.ranges import Seed
 from synth_flax.tasks.registry import TASKS, task_names
@@ -19,6 +25,7 @@ from synth_flax.transfer.lora import LoraConfig
 ARCHITECTURES: dict[str, type[Network]] = {
     "language_modeling": Decoder,
     "chat": Decoder,
+    "masked_language_modeling": MaskedLanguageModel,
     "span_corruption": EncoderDecoder,
     "text_to_text": EncoderDecoder,
     "classification": Classifier,
@@ -52,6 +59,8 @@ class Config:
     @property
     def limits(self) -> Shape:
         """The longest source and target. A classifier's target is its label."""
+        if self.architecture is MaskedLanguageModel:
+            return Shape(self.model.max_length, self.model.max_length)
         sides = self.architecture.sides
         return Shape(
             self.model.max_length if "encoder" in sides else 0,
@@ -77,8 +86,10 @@ class Config:
             )
         for name in data.tasks:
             require_known("task under data.tasks", name, TASKS)
-        if self.architecture is Classifier and data.packing:
-            raise UserError("data.packing is for tasks that write text, not for classification")
+        if "decoder" not in self.architecture.sides and data.packing:
+            raise UserError(
+                f"data.packing is for tasks that write text, not for {self.objectives[0]}"
+            )
         if self.architecture is Decoder and model.max_target_length != model.max_length:
             raise UserError("a language model has one length: set model.max_length alone")
         for side in self.architecture.sides:

@@ -12,7 +12,7 @@ import synth_flax
 from synth_flax.cli.main import main
 from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.tasks.registry import TASKS
-from tests.runs import FIXTURES, SMALL, write_text
+from tests.runs import FIXTURES, SMALL, logged, write_text
 
 pytestmark = pytest.mark.usefixtures("devices")
 PLUGIN = '''
@@ -74,7 +74,7 @@ def test_a_variant_is_compared_and_inspected_and_its_run_names_the_plugin():
     keys += [f"data.train={write_text(Path('a.txt'))}"]
     run("compare", "demo", *keys, "--over", "model.attention=mine+dense", *plugin)
     (row,) = csv.DictReader(Path("grid/results.csv").read_text().splitlines())
-    assert row["status"] == "finished" and float(row["loss"]) < 6
+    assert row["status"] == "finished" and float(row["loss"]) == logged(folder, "eval/loss")[-1][1]
     assert "decoder:0" in run("inspect", folder, "--text", "cat", "--output", "maps", *plugin)
     assert Path("maps/mixture_weights.png").exists()
     run("export", folder, "export", *plugin)
