@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import string
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
@@ -32,9 +31,10 @@ from synth_flax.experiment.restoring import restore_variables, saved_vocabulary
 from synth_flax.inference import outputs
 from synth_flax.inference.attention_maps import AttentionMap, attention_maps, mixture_weights
 from synth_flax.inference.evaluation import Evaluation, evaluate, prediction_rows
+from synth_flax.inference.generation import never_runs_out
 from synth_flax.inference.outputs import Pooling
 from synth_flax.inference.predictor import Predictor, require_finite
-from synth_flax.inference.prompt_encoder import PromptEncoder, unscored
+from synth_flax.inference.prompt_encoder import PromptEncoder, new_pieces
 from synth_flax.models.networks import Variables
 from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import build_mesh
@@ -134,7 +134,7 @@ class TrainedModel:
         """
         require_known("pooling", pooling, get_args(Pooling))
         prompts = self._prompts(self.config.decode, any_length=True)
-        pairs = self._read(_listed("embed", "texts", texts), prompts, "text")
+        pairs = prompts.texts(_listed("embed", "texts", texts))
         states = self.predictor.states(self.variables, PairList(pairs), pooling)
         if pooling == "none":
             return [rows[: max(pair.shape)] for rows, pair in zip(states, pairs, strict=True)]
@@ -145,7 +145,7 @@ class TrainedModel:
         if not self.labels:
             raise UserError(f"only a classifier has probabilities; this is for {self.config.task}")
         prompts = self._prompts(self.config.decode)
-        pairs = self._read(_listed("probabilities", "texts", texts), prompts, "text")
+        pairs = prompts.texts(_listed("probabilities", "texts", texts))
         probabilities = self.predictor.score(self.variables, PairList(pairs)).probabilities
         require_finite("a label's probability", probabilities)
         return probabilities
@@ -161,18 +161,20 @@ class TrainedModel:
         given, options = _listed("generate", "prompts", prompts, chat), self.decode_options(decode)
         if self.labels and not chat:
             return [self.labels[choice] for choice in self.probabilities(given).argmax(1)]
-        starts = self._starts(given, options, chat)
+        encoder = self._prompts_to_continue(options)
+        starts = encoder.prompts(given, chat)
         written = self.predictor.generate(self.variables, PairList(starts), options)
-        return [self.written_text(*each, chat) for each in zip(starts, written, strict=True)]
+        return [encoder.written_text(*each, chat) for each in zip(starts, written, strict=True)]
 
     def stream(self, prompt: Prompt, *, chat: bool = False, **decode: Any) -> Iterator[str]:
         """What `generate` gives for one prompt, in pieces of whole characters as it is written."""
         given, options = _listed("stream", "prompts", [prompt], chat), self.decode_options(decode)
         if self.labels:
             return iter(self.generate(given, chat=chat))
-        (start,) = self._starts(given, options, chat)
+        encoder = self._prompts_to_continue(options)
+        (start,) = encoder.prompts(given, chat)
         so_far = self.predictor.stream(self.variables, start, options)
-        return _new_pieces(self.written_text(start, ids, chat) for ids in so_far)
+        return new_pieces(encoder.written_text(start, ids, chat) for ids in so_far)
 
     def evaluate(self) -> Metrics:
         """Scores the config's evaluation data."""
@@ -228,14 +230,6 @@ class TrainedModel:
         settings = {"decode": dataclasses.asdict(self.config.decode) | changes}
         return from_mapping(Config, settings).decode
 
-    def written_text(self, start: Pair, ids: np.ndarray, chat: bool = False) -> str:
-        """The text of the ids that were generated after `start`. It is not public."""
-        decode, prompt = self.tokenizer.decode, start.decoder[:-1]
-        if not self._is_language_model:
-            return decode(ids).strip()
-        # Decoded after its prompt, a continuation keeps the space that it starts with.
-        return decode(ids) if chat else decode(np.append(prompt, ids))[len(decode(prompt)) :]
-
     @property
     def _is_language_model(self) -> bool:
         return self.network.sides == ("decoder",)
@@ -246,10 +240,10 @@ class TrainedModel:
 
     def _prompts(self, options: DecodeConfig, any_length: bool = False) -> PromptEncoder:
         """With `any_length`, a side that has no weight tied to position has no limit."""
-        source, limits, network = task_sources(self.config)[0], self.limits, self.network
+        source, limits = task_sources(self.config)[0], self.limits
         # A classifier reads what it was trained to read, and no more.
         if any_length and not self.labels:
-            free = [side for side in network.sides if outputs.takes_any_length(network, side)]
+            free = [side for side in self.network.sides if self.config.model.is_length_free(side)]
             limits = Shape(
                 sys.maxsize if "encoder" in free else limits.source,
                 sys.maxsize if "decoder" in free else limits.target,
@@ -258,28 +252,14 @@ class TrainedModel:
         encoder = dataclasses.replace(source.encoder(self._vocabulary, limits), prefix=prefix)
         return PromptEncoder(encoder, may_cut=options.long_prompt == "window" or bool(self.labels))
 
-    def _read(self, texts: Sequence[str], prompts: PromptEncoder, kind: str) -> list[Pair]:
-        """Examples in which the model's first side reads the texts, and nothing is written yet."""
-        if self._is_language_model:
-            return prompts.texts(texts)
-        start = np.array([self.tokenizer.start_id])
-        return [unscored(source, start) for source in prompts.sources(texts, kind)]
-
-    def _starts(self, given: Sequence[Any], options: DecodeConfig, chat: bool) -> list[Pair]:
+    def _prompts_to_continue(self, options: DecodeConfig) -> PromptEncoder:
         if self._is_masked:
-            raise UserError(
-                "a masked language model cannot generate; use logits, embed or evaluate"
-            )
-        if chat and not self._is_language_model:
-            raise UserError("only a language model can chat")
-        prompts = self._prompts(options)
-        if not self._is_language_model:
-            return self._read(given, prompts, "prompt")
-        return prompts.conversations(given) if chat else prompts.prompts(given)
+            raise UserError("a masked language model cannot generate; use logits or embed")
+        return self._prompts(options, self._is_language_model and never_runs_out(self.config.model))
 
     def _attended(self, texts: Sequence[str], targets: Sequence[str] | None) -> list[Pair]:
         prompts = self._prompts(self.config.decode)
-        pairs = self._read(texts, prompts, "prompt")
+        pairs = prompts.texts(texts)
         if len(self.network.sides) == 1:
             return pairs
         if targets is None:
@@ -347,19 +327,3 @@ def _one_each(texts: Sequence[str], targets: list[str]) -> list[str]:
     if len(targets) != len(texts):
         raise UserError(f"there are {len(texts)} texts and {len(targets)} targets")
     return targets
-
-
-def _new_pieces(texts: Iterable[str]) -> Iterator[str]:
-    """What each text adds to the one before it.
-
-    An unfinished character waits for its other bytes. White space waits too, since a tokenizer may
-    remove it when punctuation follows.
-    """
-    shown, text = 0, ""
-    for text in texts:
-        settled = len(text.rstrip("\N{REPLACEMENT CHARACTER}" + string.whitespace))
-        if settled > shown:
-            yield text[shown:settled]
-            shown = settled
-    if text[shown:]:
-        yield text[shown:]

@@ -5,25 +5,39 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from synth_flax.decoding.beam_search import beam_search
 from synth_flax.decoding.sampling import DecodeConfig, Progress, Sampler, State
 from synth_flax.errors import UserError
 from synth_flax.layers.block import BlockCache, BlockState, Memory
+from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.layers.stack import States
 from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.shapes import unscanned
 
 DEFAULT_CONTINUATION = 200
+# How much of a prompt is read at once where the caches are rings.
+PREFILL_CHUNK = 256
 
 
-def new_token_limit(network: Network, config: DecodeConfig, prompt_length: int) -> int:
-    """Only a language model that samples goes on past its maximum length."""
-    if config.beam_size == 1 and "encoder" not in network.sides:
-        return config.max_new_tokens or DEFAULT_CONTINUATION
-    room = network.config.max_target_length - prompt_length + 1
-    return min(config.max_new_tokens or room, room)
+def never_runs_out(config: ModelConfig) -> bool:
+    """Whether the decoder's caches are all rings, and no weight limits its positions."""
+    return config.is_length_free("decoder") and config.is_windowed("decoder")
+
+
+def new_token_limits(network: Network, config: DecodeConfig, lengths_B: np.ndarray) -> np.ndarray:
+    """How many tokens may follow prompts of these lengths.
+
+    A language model that samples goes on past its maximum length by refilling its cache.
+    """
+    is_language_model, asked = "encoder" not in network.sides, config.max_new_tokens
+    if never_runs_out(network.config) or (is_language_model and config.beam_size == 1):
+        default = DEFAULT_CONTINUATION if is_language_model else network.config.max_target_length
+        return np.full_like(lengths_B, asked or default)
+    return (network.config.max_target_length - lengths_B + 1).clip(max=asked)
 
 
 class Report(NamedTuple):
@@ -83,9 +97,9 @@ class Generation:
             logits, states = apply(tokens, *carried, method="step")
             return logits, (states, carried[1])
 
-        key, capacity = jax.random.key(self.config.seed), self.network.config.max_target_length
+        key = jax.random.key(self.config.seed)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["numbers"])
-        limits = self.new_tokens, capacity, self.end_ids
+        limits = self.new_tokens, self._slots(batch), self.end_ids
         return Sampler(prefill, step, *_prompts(batch), keys, self.config, *limits)
 
     def _search(self, variables: Variables, batch: Batch) -> jax.Array:
@@ -110,18 +124,29 @@ class Generation:
     def _applier(self, variables: Variables) -> Any:
         return functools.partial(unscanned(self.network).apply, unstack_layers(variables))
 
+    def _slots(self, batch: Batch) -> int:
+        """Each step reads the cache and beams reorder it, so it has only the slots that it needs."""
+        needed, config = batch["inputs"].shape[1] + self.new_tokens - 1, self.network.config
+        return needed if never_runs_out(config) else min(needed, config.max_target_length)
+
     def _prefill(
         self, apply: Any, batch: Batch, tokens: jax.Array, valid: jax.Array, memory: Memory | None
     ) -> tuple[jax.Array, States]:
-        # Each step reads the cache and beams reorder it, so it has only the slots that get filled.
-        slots = batch["inputs"].shape[1] + self.new_tokens - 1
-        logits, states = apply(tokens, valid, memory, method="prefill")
-        return logits, tuple(
-            state._replace(
-                cache=state.cache._replace(attention=state.cache.attention.shortened(slots))
-            )
-            for state in states
-        )
+        """Rings read a long prompt in chunks, so that its length costs time but no memory."""
+        size = PREFILL_CHUNK if self.network.config.is_windowed("decoder") else tokens.shape[1]
+        start: tuple[jax.Array, States]
+        start = apply(tokens[:, :size], valid[:, :size], memory, self._slots(batch), method="prefill")
+        if tokens.shape[1] <= size:
+            return start
+        padded = [jnp.pad(x, ((0, 0), (0, -tokens.shape[1] % size))) for x in (tokens, valid)]
+
+        def read_chunk(number: jax.Array, before: tuple[jax.Array, States]) -> Any:
+            chunk = [jax.lax.dynamic_slice_in_dim(x, number * size, size, axis=1) for x in padded]
+            logits, states = apply(*chunk, before[1], memory, method="extend")
+            # A row that ended in an earlier chunk keeps the logits that it got there.
+            return jnp.where(chunk[1][:, :1], logits, before[0]), states
+
+        return jax.lax.fori_loop(1, -(-valid.sum(1).max() // size), read_chunk, start)
 
 
 def _prompts(batch: Batch) -> tuple[jax.Array, jax.Array]:

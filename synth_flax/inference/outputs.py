@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from synth_flax import mesh_axes
 from synth_flax.errors import UserError
-from synth_flax.layers.config import Side
+from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.models.networks import Batch, Classifier, Network, Variables
 from synth_flax.models.shapes import variable_shapes
 
@@ -17,38 +17,14 @@ Pooling = Literal["mean", "max", "first", "last", "none"]
 
 # The positions whose logits one device holds at once. Fewer would not repay reading the matrix.
 READOUT_TOKENS = 256
-_LENGTH_KEYS = {"encoder": "max_length", "decoder": "max_target_length"}
-_TOKENS = {"encoder": "source", "decoder": "inputs"}
-
-
-def takes_any_length(network: Network, side: Side) -> bool:
-    """Whether no weight of that side is tied to a position."""
-    longer = _with_length(network, side, 2 * network.config.length(side))
-    return variable_shapes(longer) == variable_shapes(network)
-
-
-def long_enough(network: Network, batch: Batch) -> Network:
-    """The network, with its lengths raised to the batch's if its weights allow that."""
-    for side in network.sides:
-        length, limit = batch[_TOKENS[side]].shape[1], network.config.length(side)
-        if length > limit:
-            if not takes_any_length(network, side):
-                raise UserError(f"the {side} was given {length} tokens, and takes {limit}")
-            network = _with_length(network, side, length)
-    return network
-
-
-def _with_length(network: Network, side: Side, length: int) -> Network:
-    changes: dict[str, Any] = {_LENGTH_KEYS[side]: length}
-    return network.clone(config=dataclasses.replace(network.config, **changes))
 
 
 def batch_of_ids(network: Network, ids: Any, target_ids: Any = None, valid: Any = None) -> Batch:
-    """A caller's arrays, under the names that a network reads."""
+    """A caller's arrays, checked, under the names that a network reads."""
     if (target_ids is None) == (len(network.sides) == 2):
         needs = "needs" if target_ids is None else "alone takes"
         raise UserError(f"an encoder-decoder {needs} target_ids, which its decoder reads")
-    ids = _ids("ids", ids)
+    ids = _ids("ids", ids, network.config, network.sides[0])
     valid = jnp.ones(ids.shape, bool) if valid is None else jnp.asarray(valid, bool)
     if valid.shape != ids.shape:
         raise UserError(f"valid must have the shape of ids, {ids.shape}, not {valid.shape}")
@@ -57,13 +33,13 @@ def batch_of_ids(network: Network, ids: Any, target_ids: Any = None, valid: Any 
         return {"inputs": ids}
     batch = {"source": ids, "source_valid": valid}
     if target_ids is not None:
-        batch["inputs"] = _ids("target_ids", target_ids)
+        batch["inputs"] = _ids("target_ids", target_ids, network.config, "decoder")
         if len(batch["inputs"]) != len(ids):
             raise UserError(f"ids has {len(ids)} rows, and target_ids {len(batch['inputs'])}")
     return batch
 
 
-def _ids(name: str, ids: Any) -> jax.Array:
+def _ids(name: str, ids: Any, config: ModelConfig, side: Side) -> jax.Array:
     wanted = f"{name} must be a non-empty [batch, length] array of integers"
     try:
         array = jnp.asarray(ids)
@@ -71,6 +47,9 @@ def _ids(name: str, ids: Any) -> jax.Array:
         raise UserError(f"{wanted}; encode texts, and pad the rows to one length") from error
     if array.ndim != 2 or not array.size or not jnp.issubdtype(array.dtype, jnp.integer):
         raise UserError(f"{wanted}, not {array.dtype}{list(array.shape)}")
+    length, limit = array.shape[1], config.length(side)
+    if length > limit and not config.is_length_free(side):
+        raise UserError(f"the {side} was given {length} tokens, and takes {limit}")
     return array
 
 
@@ -81,7 +60,7 @@ def logits(
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     # A caller's variables may be NumPy's arrays, which traced ids cannot index.
     variables = jax.tree.map(jnp.asarray, variables)
-    result: Any = long_enough(network, batch).apply(variables, batch, rngs=rngs)
+    result: Any = network.apply(variables, batch, rngs=rngs)
     return result[:, 0] if isinstance(network, Classifier) else result
 
 
@@ -98,7 +77,7 @@ def token_scores(network: Network, most: int, variables: Variables, batch: Batch
     Only those positions are read out, at `most` so many of a row at a time, and never so many that
     the logits of a long text would all exist at once.
     """
-    readout: Any = long_enough(network, batch).apply(variables, batch, method="readout")
+    readout: Any = network.apply(variables, batch, method="readout")
     rows, length = batch["weights"].shape
     width = min(max(READOUT_TOKENS * _batch_shards(rows) // rows, 1), most, length)
     scored_first_BxL = jnp.argsort(~batch["weights"], axis=1)
@@ -108,7 +87,8 @@ def token_scores(network: Network, most: int, variables: Variables, batch: Batch
         at_BxP = jax.lax.dynamic_slice_in_dim(scored_first_BxL, number * width, width, axis=1)
         x_BxPxW = jnp.take_along_axis(readout.x_BxLxW, at_BxP[..., None], axis=1)
         targets_BxP = jnp.take_along_axis(batch["targets"], at_BxP, axis=1)
-        logits_BxPxV = readout._replace(x_BxLxW=x_BxPxW).logits()
+        with network.config.matmul_precision():
+            logits_BxPxV = readout._replace(x_BxLxW=x_BxPxW).logits()
         # A comparison, unlike a gather, is local where the vocabulary is sharded.
         is_target = targets_BxP[..., None] == jnp.arange(logits_BxPxV.shape[-1])
         chosen_BxP = logits_BxPxV.sum(-1, where=is_target)
@@ -157,7 +137,6 @@ def pooled_states(
     network: Network, pooling: Pooling, variables: Variables, batch: Batch
 ) -> jax.Array:
     """The last layer's states, `[B, W]`, or `[B, L, W]` if not pooled. An encoder's comes first."""
-    network = long_enough(network, batch)
     if len(network.sides) == 2:
         memory: Any = network.apply(variables, batch, method="encode")
         states: Any = memory.encoded

@@ -15,7 +15,7 @@ from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.decoding.sampling import NO_TOKEN, DecodeConfig, Progress
 from synth_flax.errors import UserError
 from synth_flax.inference import outputs
-from synth_flax.inference.generation import Generation, new_token_limit
+from synth_flax.inference.generation import Generation, new_token_limits
 from synth_flax.inference.outputs import Pooling, Scores, TokenScores
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Batch, Network, Variables
@@ -109,8 +109,8 @@ class Predictor:
 
         Sampling may stop sooner, once `is_enough` holds for the new ids of a whole batch.
         """
-        lengths = examples.lengths(np.arange(len(examples))).reshape(-1, 2)[:, 1].tolist()
-        rooms = np.array([new_token_limit(self.network, config, length) for length in lengths])
+        lengths = examples.lengths(np.arange(len(examples))).reshape(-1, 2)[:, 1]
+        rooms = new_token_limits(self.network, config, lengths)
         written: dict[int, np.ndarray] = {}
         # Prompts go together only if they leave room for as many tokens, so none limits another.
         for room in np.unique(rooms).tolist():
@@ -129,7 +129,7 @@ class Predictor:
         if config.beam_size > 1:
             yield from self.generate(variables, examples, config)
             return
-        room = new_token_limit(self.network, config, pair.shape.target)
+        room = new_token_limits(self.network, config, np.array([pair.shape.target])).item()
         generation = Generation(self.network, config, self.tokenizer.end_ids, room)
         (plan,), size = self._plan(examples, FEW_BUCKETS)
         for progress in self._steps(generation, variables, self._batch(examples, plan, size), 1):

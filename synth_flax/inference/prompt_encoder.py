@@ -1,16 +1,20 @@
-"""Turns texts that a user typed into examples. A long text is never cut in silence."""
+"""Turns a user's texts into examples, never cutting one in silence, and new ids into text."""
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from synth_flax.data.encoding import NO_TOKENS, Encoder, Pair
 from synth_flax.data.tokenizers.base import Tokenizer
-from synth_flax.data.tokenizers.chat import Messages
 from synth_flax.errors import UserError
 from synth_flax.inference.predictor import Continuation
+
+# Enough of a prompt for any tokenizer to tell how the next token is spelled.
+CONTEXT_TOKENS = 64
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,10 @@ class PromptEncoder:
     def tokenizer(self) -> Tokenizer:
         return self.encoder.tokenizer
 
+    @property
+    def _has_encoder(self) -> bool:
+        return self.encoder.limits.source > 0
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.tokenizer.encode_prompt(text) for text in texts]
 
@@ -44,22 +52,37 @@ class PromptEncoder:
         self._check_lengths(encoded, self.encoder.limits.source - framing, kind)
         return [self.encoder.source(ids) for ids in encoded]
 
-    def prompts(self, texts: Sequence[str]) -> list[Pair]:
-        """For a language model to continue."""
-        return self._inputs([self.tokenizer.begin(ids) for ids in self.encode(texts)], "prompt")
-
-    def conversations(self, chats: Sequence[str | Messages]) -> list[Pair]:
-        """For a language model to reply to. A text is one message from the user."""
-        lists = [[{"role": "user", "content": c}] if isinstance(c, str) else c for c in chats]
-        encoded = [self.tokenizer.encode_chat(messages, reply=True)[0] for messages in lists]
-        return self._inputs(encoded, "conversation")
-
-    def texts(self, texts: Sequence[str]) -> list[Pair]:
-        """For a language model to read, and not to continue."""
+    def texts(self, texts: Sequence[str], kind: str = "text") -> list[Pair]:
+        """Examples in which the model reads the texts, with its encoder if it has one."""
+        if self._has_encoder:
+            start = np.array([self.tokenizer.start_id])
+            return [unscored(source, start) for source in self.sources(texts, kind)]
         encoded = self.encode(texts)
         if not all(map(len, encoded)):
             raise UserError("a language model cannot attend over an empty text")
-        return self._inputs([self.tokenizer.begin(ids) for ids in encoded], "text")
+        return self._inputs([self.tokenizer.begin(ids) for ids in encoded], kind)
+
+    def prompts(self, prompts: Sequence[Any], chat: bool) -> list[Pair]:
+        """Examples to generate from. In a chat, a prompt is a list of messages, or a user's one."""
+        if chat and self._has_encoder:
+            raise UserError("only a language model can chat")
+        if self._has_encoder:
+            return self.texts(prompts, "prompt")
+        if chat:
+            chats = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+            encoded = [self.tokenizer.encode_chat(messages, reply=True)[0] for messages in chats]
+        else:
+            encoded = [self.tokenizer.begin(ids) for ids in self.encode(prompts)]
+        return self._inputs(encoded, "prompt")
+
+    def written_text(self, start: Pair, ids: np.ndarray, chat: bool) -> str:
+        """The text of the ids that were generated from `start`."""
+        decode = self.tokenizer.decode
+        if self._has_encoder:
+            return decode(ids).strip()
+        # Decoded after the end of its prompt, a continuation keeps the space that it starts with.
+        prompt = NO_TOKENS if chat else start.decoder[:-1][-CONTEXT_TOKENS:]
+        return decode(np.append(prompt, ids))[len(decode(prompt)) :]
 
     def targets(self, texts: Sequence[str]) -> list[np.ndarray]:
         """What an encoder-decoder is to have written. A long target keeps its start."""
@@ -126,6 +149,22 @@ class PromptEncoder:
             )
         if long:
             log.warning(f"{len(long)} of {len(encoded)} {kind}s were cut to {limit} tokens")
+
+
+def new_pieces(texts: Iterable[str]) -> Iterator[str]:
+    """What each text adds to the one before it.
+
+    An unfinished character waits for its other bytes. White space waits too, since a tokenizer may
+    remove it when punctuation follows.
+    """
+    shown, text = 0, ""
+    for text in texts:
+        settled = len(text.rstrip("\N{REPLACEMENT CHARACTER}" + string.whitespace))
+        if settled > shown:
+            yield text[shown:settled]
+            shown = settled
+    if text[shown:]:
+        yield text[shown:]
 
 
 def _require_whole_target(number: int, count: int, limit: int) -> None:

@@ -4,11 +4,19 @@ import copy
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
+from synth_flax.data.encoding import NO_TOKENS
+from synth_flax.data.examples import PairList
+from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.errors import UserError
-from synth_flax.experiment.trained_model import _new_pieces
+from synth_flax.inference import generation
+from synth_flax.inference.prompt_encoder import new_pieces, unscored
 
 pytestmark = pytest.mark.usefixtures("devices")
+LOCAL = ("model.position_embedding=rotary", "model.window=4", "model.sinks=2")
+# Shorter than the sinks, within the window, past it, and in a later chunk than the others.
+RAGGED = ["a", "red", "blue cat", "the red cat sits, and the dog runs"]
 
 
 def greedy(model, ids, count, width=16):
@@ -38,7 +46,7 @@ def test_an_encoder_decoder_streams_what_it_generates(translator, beam_size):
 
 def test_a_stream_never_splits_a_character():
     data = "é 日本 🙂\n".encode() + b"\xff!\xe6"
-    pieces = list(_new_pieces(data[:end].decode(errors="replace") for end in range(len(data) + 1)))
+    pieces = list(new_pieces(data[:end].decode(errors="replace") for end in range(len(data) + 1)))
     assert pieces == ["é", " 日", "本", " 🙂", "\n\ufffd!", "\ufffd"]
 
 
@@ -63,3 +71,51 @@ def test_what_cannot_be_honoured_is_refused(language_model):
         language_model.generate(["hi"], chat=True)
     with pytest.raises(UserError, match="have min_length, which cannot be honoured"):
         language_model.generate(["hi"], unsupported=["min_length"])
+
+
+@pytest.fixture(scope="module")
+def local(random_model):
+    variants = "model.attention=local_random+local_dot_product,local_dense"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generation, "PREFILL_CHUNK", 7)
+        yield random_model(*LOCAL, variants, "model.feed_forward=convolutional")
+
+
+def written(model, prompts, **options):
+    pairs = [unscored(NO_TOKENS, ids) for ids in model.tokenizer.encode(prompts)]
+    rows = model.predictor.generate(model.variables, PairList(pairs), DecodeConfig(**options))
+    return [row.tolist() for row in rows]
+
+
+def test_rings_go_on_from_ragged_prompts_of_any_length_as_the_full_pass_does(local):
+    expected = [greedy(local, ids, 28, width=64) for ids in local.tokenizer.encode(RAGGED)]
+    assert written(local, RAGGED, max_new_tokens=28) == expected
+    assert max(map(len, expected)) == 28 > local.config.model.max_length
+    texts = local.generate(RAGGED, max_new_tokens=28, temperature=0)
+    assert texts == [local.tokenizer.decode(ids) for ids in expected]
+
+
+def test_beam_search_over_rings_finds_what_it_would_with_full_passes(local):
+    def searched(prompt, steps):
+        beams = [(0.0, [])]
+        for _ in range(steps):
+            grown = []
+            for score, new in beams:
+                ids = [*prompt, *new]
+                logits = np.asarray(local.logits([np.pad(ids, (0, 64 - len(ids)))]))[0, len(ids) - 1]
+                grown += [(score + p, [*new, token]) for token, p in enumerate(log_softmax(logits))]
+            beams = sorted(grown, reverse=True)[:2]
+        return beams[0][1]
+
+    expected = [searched(ids, 18) for ids in local.tokenizer.encode(RAGGED)]
+    # So great a reward for length keeps the search from ending early.
+    assert written(local, RAGGED, max_new_tokens=18, beam_size=2, length_penalty=9) == expected
+
+
+def test_a_global_layer_among_local_ones_takes_the_length_that_it_is_opened_with(random_model):
+    keys = (*LOCAL, "model.attention=local_random,dot_product")
+    with pytest.raises(UserError, match="prompt 4 has 34 tokens, and the model takes 16"):
+        random_model(*keys).generate(RAGGED)
+    model = random_model(*keys, opened_with=["model.max_length=64"])
+    expected = [greedy(model, ids, 20, width=64) for ids in model.tokenizer.encode(RAGGED)]
+    assert written(model, RAGGED, max_new_tokens=20) == expected
