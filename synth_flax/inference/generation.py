@@ -135,7 +135,9 @@ class Generation:
         """Rings read a long prompt in chunks, so that its length costs time but no memory."""
         size = PREFILL_CHUNK if self.network.config.is_windowed("decoder") else tokens.shape[1]
         start: tuple[jax.Array, States]
-        start = apply(tokens[:, :size], valid[:, :size], memory, self._slots(batch), method="prefill")
+        start = apply(
+            tokens[:, :size], valid[:, :size], memory, self._slots(batch), method="prefill"
+        )
         if tokens.shape[1] <= size:
             return start
         padded = [jnp.pad(x, ((0, 0), (0, -tokens.shape[1] % size))) for x in (tokens, valid)]

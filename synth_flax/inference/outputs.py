@@ -1,6 +1,5 @@
 """What a network gives for one batch: logits, scores and pooled states. All are pure functions."""
 
-import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +10,6 @@ from synth_flax import mesh_axes
 from synth_flax.errors import UserError
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.models.networks import Batch, Classifier, Network, Variables
-from synth_flax.models.shapes import variable_shapes
 
 Pooling = Literal["mean", "max", "first", "last", "none"]
 

@@ -13,9 +13,6 @@ from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
 from synth_flax.inference.predictor import Continuation
 
-# Enough of a prompt for any tokenizer to tell how the next token is spelled.
-CONTEXT_TOKENS = 64
-
 log = logging.getLogger(__name__)
 
 
@@ -80,8 +77,8 @@ class PromptEncoder:
         decode = self.tokenizer.decode
         if self._has_encoder:
             return decode(ids).strip()
-        # Decoded after the end of its prompt, a continuation keeps the space that it starts with.
-        prompt = NO_TOKENS if chat else start.decoder[:-1][-CONTEXT_TOKENS:]
+        # Decoded after its prompt, a continuation keeps the space that it starts with.
+        prompt = NO_TOKENS if chat else start.decoder[:-1]
         return decode(np.append(prompt, ids))[len(decode(prompt)) :]
 
     def targets(self, texts: Sequence[str]) -> list[np.ndarray]:

@@ -67,4 +67,6 @@ def random_model(tmp_path_factory):
 def chatty(random_model):
     tokenizer = ByteTokenizer().with_options(chat_template=TEMPLATE)
     keys = ["model.attention=dot_product", "model.scan=true"]
-    return random_model(*keys, "decode.temperature=0", "decode.max_new_tokens=40", tokenizer=tokenizer)
+    return random_model(
+        *keys, "decode.temperature=0", "decode.max_new_tokens=40", tokenizer=tokenizer
+    )

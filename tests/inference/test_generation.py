@@ -102,7 +102,9 @@ def test_beam_search_over_rings_finds_what_it_would_with_full_passes(local):
             grown = []
             for score, new in beams:
                 ids = [*prompt, *new]
-                logits = np.asarray(local.logits([np.pad(ids, (0, 64 - len(ids)))]))[0, len(ids) - 1]
+                logits = np.asarray(local.logits([np.pad(ids, (0, 64 - len(ids)))]))[
+                    0, len(ids) - 1
+                ]
                 grown += [(score + p, [*new, token]) for token, p in enumerate(log_softmax(logits))]
             beams = sorted(grown, reverse=True)[:2]
         return beams[0][1]
