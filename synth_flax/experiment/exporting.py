@@ -22,14 +22,17 @@ from synth_flax.errors import UserError, require_known
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Variables
 from synth_flax.models.parameters import count_parameters
+from synth_flax.parallel.agreement import failing_together
 from synth_flax.parallel.hosts import is_lead_host
-from synth_flax.runs.exports import EXPORT_FILES, write_export
+from synth_flax.pretrained import writing
+from synth_flax.runs.exports import CARD, EXPORT_FILES, write_export
 from synth_flax.tasks.datasets import Vocabulary
 
 if TYPE_CHECKING:
     from synth_flax.experiment.trained_model import TrainedModel
 
-Format = Literal["synth_flax"]
+Format = Literal["synth_flax", "transformers"]
+_FILES = {"synth_flax": EXPORT_FILES, "transformers": (*writing.FILES, CARD)}
 
 # These name places on the machine that trained the model, or no longer apply.
 _LEFT_OUT = (
@@ -48,10 +51,17 @@ def export(
     # The model object calls `save_model`, so it is imported late.
     from synth_flax.experiment.trained_model import load
 
+    check_request(out, overrides, overwrite, format)
+    load(model, overrides).save(out, overwrite=overwrite, format=format)
+
+
+def check_request(
+    out: str | os.PathLike[str], overrides: Sequence[str], overwrite: bool, format: Format
+) -> None:
+    """Refuses what it can before the model is opened, which may take long."""
     _free_folder(out, overwrite, format)
     if lengths := select(override_layer(overrides), LENGTH_KEYS):
         raise UserError(f"export cannot change {' or '.join(lengths)}; init_from and convert can")
-    load(model, overrides).save(out, overwrite=overwrite, format=format)
 
 
 def save_model(
@@ -61,26 +71,37 @@ def save_model(
     overwrite: bool,
     format: Format,
 ) -> None:
-    folder = _free_folder(out, overwrite, format)
+    """Every host must call it, and the lead writes."""
     _check_variables(variables, trained.variables)
-    config = trained.config
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, scan=False))
-    vocabulary = Vocabulary(trained.tokenizer, trained.labels)
-    record = model_record(config, vocabulary, {"base_model": trained.base_model})
-    record |= {"config": nest(without(flatten(record["config"]), _LEFT_OUT)), "step": trained.step}
     if jax.process_count() > 1:
         variables = multihost_utils.process_allgather(variables, tiled=True)
-    if not is_lead_host():
+    with failing_together():
+        if is_lead_host():
+            with files.whole_folder(_free_folder(out, overwrite, format)) as partial:
+                _write(trained, partial, variables, format)
+                # Something may have been put there in the meantime.
+                _free_folder(out, overwrite, format)
+
+
+def _write(
+    trained: "TrainedModel", folder: epath.Path, variables: Variables, format: Format
+) -> None:
+    config, card = trained.config, _card(trained, format)
+    vocabulary = Vocabulary(trained.tokenizer, trained.labels)
+    if format == "transformers":
+        writing.write_transformers(folder, trained.network, variables, *vocabulary, config.decode)
+        (folder / CARD).write_bytes(card.encode())
         return
-    with files.whole_folder(folder) as partial:
-        write_export(partial, record, unstack_layers(variables), _card(trained))
-        _free_folder(out, overwrite, format)
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, scan=False))
+    record = model_record(config, vocabulary, {"base_model": trained.base_model})
+    record |= {"config": nest(without(flatten(record["config"]), _LEFT_OUT)), "step": trained.step}
+    write_export(folder, record, unstack_layers(variables), card)
 
 
 def _free_folder(out: str | os.PathLike[str], overwrite: bool, format: Format) -> epath.Path:
     require_known("format", format, get_args(Format))
     folder = files.absolute(out)
-    files.require_free(folder, overwrite, EXPORT_FILES)
+    files.require_free(folder, overwrite, _FILES[format])
     return folder
 
 
@@ -101,9 +122,9 @@ def _check_variables(variables: Variables, own: Variables) -> None:
             )
 
 
-def _card(trained: "TrainedModel") -> str:
-    config, model = trained.config, trained.config.model
-    header: dict[str, object] = {"library_name": "synth_flax", "tags": ["synthesizer", "jax"]}
+def _card(trained: "TrainedModel", format: Format) -> str:
+    config, model, sides = trained.config, trained.config.model, trained.network.sides
+    header: dict[str, object] = {"library_name": format, "tags": ["synthesizer", "jax"]}
     facts: dict[str, object] = {
         "task": config.task,
         "parameters": count_parameters(trained.variables["params"]),
@@ -113,7 +134,7 @@ def _card(trained: "TrainedModel") -> str:
         "vocabulary": trained.tokenizer.size,
         "training steps": trained.step,
     }
-    for side in trained.network.sides:
+    for side in sides:
         facts |= {f"{side} attention": model.variants(side), f"{side} length": model.length(side)}
     if trained.labels:
         facts["labels"] = trained.labels
@@ -128,6 +149,9 @@ def _card(trained: "TrainedModel") -> str:
     return _CARD.format(
         header=yaml.safe_dump(header),
         credit=credit,
+        call='generate(["Some text"])'
+        if trained.labels or "decoder" in sides
+        else 'embed(["Some text"])',
         facts=textwrap.indent("\n".join(lines), "    "),
     )
 
@@ -146,6 +170,6 @@ synth_flax is a JAX library for Synthesizer attention
 import synth_flax
 
 model = synth_flax.load("path/to/this/folder")  # or "hf:OWNER/NAME"
-model.generate(["Some text"])
+model.{call}
 ```
 """

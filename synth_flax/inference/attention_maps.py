@@ -46,7 +46,7 @@ def layer_inputs(
     def keep_input(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
         if isinstance(context.module, SynthesizerAttention) and context.method_name == "attend":
             side, name, _ = context.module.path
-            valid = batch["source_valid" if side == "encoder" else "weights"]
+            valid = batch["source_valid"] if side == "encoder" else _up_to_last(batch["weights"])
             layer = LayerAddress(side, int(name.removeprefix("layer_")))
             inputs[layer] = LayerInput(arguments[0], valid)
         return method(*arguments, **keywords)
@@ -54,6 +54,11 @@ def layer_inputs(
     with nn.intercept_methods(keep_input):
         unscanned(network).apply(unstack_layers(variables), batch)
     return inputs
+
+
+def _up_to_last(weights_BxL: jax.Array) -> jax.Array:
+    """A chat's questions are not scored, but they are no padding."""
+    return jax.lax.cummax(weights_BxL.astype(jnp.int32), axis=1, reverse=True) > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +126,7 @@ def attention_maps(
         ids = {"encoder": pair.source, "decoder": pair.decoder[:-1]}
         source = _padded(len(pair.source), network.config.max_length) if len(pair.source) else 0
         target = _padded(len(ids["decoder"]), network.config.max_target_length)
-        batch = collate([[pair]], Shape(source, target))
+        batch = collate([[pair._replace(scored=None)]], Shape(source, target))
         with jax.set_mesh(mesh):
             weights = jax.device_get(compute(variables, batch))
         tokens = {side: [spell(int(i)) for i in ids[side]] for side in network.sides}
@@ -149,7 +154,8 @@ def _weights(network: Network, variables: Variables, batch: Batch) -> dict[Layer
     for layer, inputs in layer_inputs(network, variables, batch).items():
         maps = LayerMaps.of(network.config, layer)
         bias = maps.position_bias(variables["params"][layer.side], inputs.x.shape[1])
-        weights[layer] = maps.weights(layer.select(flat), bias, inputs)
+        with network.config.matmul_precision():
+            weights[layer] = maps.weights(layer.select(flat), bias, inputs)
     return weights
 
 

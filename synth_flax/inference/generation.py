@@ -125,7 +125,7 @@ class Generation:
         return functools.partial(unscanned(self.network).apply, unstack_layers(variables))
 
     def _slots(self, batch: Batch) -> int:
-        """Each step reads the cache and beams reorder it, so it has only the slots that it needs."""
+        """Each step reads the cache and beams reorder it, so it has no slot to spare."""
         needed, config = batch["inputs"].shape[1] + self.new_tokens - 1, self.network.config
         return needed if never_runs_out(config) else min(needed, config.max_target_length)
 

@@ -14,7 +14,7 @@ from synth_flax.config.building import read_config
 from synth_flax.errors import UserError
 from synth_flax.inference import outputs
 from synth_flax.models.shapes import variable_shapes
-from tests.runs import SMALL
+from tests.runs import FIXTURES, SMALL
 
 pytestmark = pytest.mark.usefixtures("devices")
 LONG = "red cat sits, blue dog runs, naïve bird"
@@ -152,6 +152,36 @@ def test_weights_trained_through_apply_are_saved(language_model, tmp_path):
     with pytest.raises(UserError, match=r"shaped like model\.variables, where params/"):
         model.save(tmp_path / "other", trained["params"])
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_masked_language_model_gives_logits_and_embeddings_and_is_evaluated(tmp_path):
+    (tmp_path / "a.txt").write_text("the red cat sits and the dog runs\n" * 20)
+    keys = [f"data.eval={tmp_path}/a.txt", "model.max_length=16", "data.eval_limit=2"]
+    model = synth_flax.load(FIXTURES / "hugging_face" / "tiny_bert_masked", keys)
+    ids = np.append(model.tokenizer.begin(model.tokenizer.encode("a cat")), model.tokenizer.eos_id)
+    assert model.embed(["a cat"], "none")[0].shape == (len(ids), model.config.model.width)
+
+    (data,) = model._evaluation_sets()
+    pairs = data.examples.read(np.arange(2))
+    logits = np.asarray(model.logits([pair.source for pair in pairs]))
+    masked = [picked(own, p.decoder[1:])[p.scored] for own, p in zip(logits, pairs, strict=True)]
+    scores = model.evaluate()
+    assert scores["tokens"] == sum(map(len, masked)) < 16
+    assert scores["loss"] == pytest.approx(-np.concatenate(masked).mean(), rel=1e-4)
+    for refused in (model.score, model.generate):
+        with pytest.raises(UserError, match="a masked language model cannot"):
+            refused(["a cat"])
+
+
+def test_an_export_for_transformers_opens_with_the_same_scores(tmp_path):
+    source = FIXTURES / "hugging_face" / "tiny_llama"
+    synth_flax.export(source, tmp_path / "out", format="transformers")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "llama"
+    assert "library_name: transformers" in (tmp_path / "out" / "README.md").read_text()
+    before, after = synth_flax.load(source), synth_flax.load(tmp_path / "out")
+    ids = before.tokenizer.begin(before.tokenizer.encode("a cat"))
+    assert ids[0] == before.tokenizer.bos_id
+    np.testing.assert_allclose(after.score(["a cat"])[0], by_logits(before, ids), atol=1e-4)
 
 
 def test_a_score_that_is_not_finite_is_an_error(language_model, classifier, tmp_path):
