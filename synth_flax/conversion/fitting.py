@@ -100,7 +100,7 @@ class LayerFit:
         return {}
 
     def _descend(self, taught: Weights, start: Weights, inputs: Sequence[LayerInput]) -> Flat:
-        own, moments = start.own, _ADAM.init(start.own)
+        own, moments = start.own, _ADAM.init(_trained(start.own))
         for step in range(self.steps):
             batch, rate = inputs[step % len(inputs)], LEARNING_RATE * (1 - step / self.steps)
             now = Weights(own, start.bias)
@@ -140,7 +140,8 @@ def _descent_step(
     """One step of Adam on the cross-entropy from the teacher's attention to the student's."""
     wanted = fit.teacher.weights(*taught, batch)
 
-    def cross_entropy(own: Flat) -> jax.Array:
+    def cross_entropy(trained: Flat) -> jax.Array:
+        own = now.own | trained
         return -(wanted * fit.student.log_weights(own, now.bias, batch)).sum() / batch.valid.sum()
 
     def move(path: Path, array: jax.Array, direction: jax.Array) -> jax.Array:
@@ -149,5 +150,11 @@ def _descent_step(
         inputs = part.fan_in("/".join(path[2:]), array) if part else 1
         return array - rate * direction * inputs**-0.5
 
-    directions, moments = _ADAM.update(jax.grad(cross_entropy)(now.own), moments)
-    return {path: move(path, now.own[path], directions[path]) for path in now.own}, moments
+    directions, moments = _ADAM.update(jax.grad(cross_entropy)(_trained(now.own)), moments)
+    return now.own | {
+        path: move(path, now.own[path], directions[path]) for path in directions
+    }, moments
+
+
+def _trained(own: Flat) -> Flat:
+    return {path: array for path, array in own.items() if path[0] == "params"}

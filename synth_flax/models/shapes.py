@@ -20,9 +20,9 @@ def initial_variables(network: Network, seed: int) -> Variables:
     return network.init(jax.random.key(seed), batch)
 
 
-@functools.lru_cache(maxsize=16)
 def variable_shapes(network: Network) -> Variables:
-    return jax.eval_shape(lambda: initial_variables(network, 0))
+    # JAX caches the trace, and forgets it when a variant is registered anew.
+    return jax.jit(initial_variables, static_argnums=(0, 1)).eval_shape(network, 0)
 
 
 def cache_bytes(network: Network) -> int:

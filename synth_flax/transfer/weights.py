@@ -170,7 +170,9 @@ class Transfer:
         return {
             path: source
             for path, source in sources.items()
-            if source in self._old and path not in stale and not (self.new_head and "head" in path)
+            if source in self._old
+            and path not in stale
+            and not (self.new_head and path[1] == "head")
         }
 
     def _source_side(self, name: str) -> str:

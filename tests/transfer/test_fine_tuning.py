@@ -9,7 +9,6 @@ import pytest
 import synth_flax
 from synth_flax.config.building import read_config
 from synth_flax.errors import UserError
-from synth_flax.experiment.exporting import export
 from synth_flax.experiment.trainer import Trainer, train
 from tests.runs import (
     FIXTURES,
@@ -45,7 +44,7 @@ def test_lora_trains_adapters_alone_resumes_and_exports_merged(tmp_path, devices
     loss = trainer.run()["loss"]
     assert train(config)["loss"] == loss
 
-    export(str(tmp_path / "run"), tmp_path / "export")
+    synth_flax.export(str(tmp_path / "run"), tmp_path / "export")
     before, after = synth_flax.load(TINY_GPT2), synth_flax.load(tmp_path / "export")
     assert after.evaluate()["loss"] == pytest.approx(loss, abs=1e-5)
     was, now = named_leaves(before.variables), named_leaves(after.variables)
