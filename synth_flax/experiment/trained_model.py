@@ -22,7 +22,7 @@ from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.errors import UserError, require_known
 from synth_flax.experiment.exporting import Format, save_model
 from synth_flax.experiment.parts import (
-    check_table_memory,
+    check_memory,
     data_record,
     task_sources,
     trained_sources,
@@ -81,7 +81,7 @@ class TrainedModel:
         self._vocabulary = Vocabulary(self.tokenizer, self.labels)
         self.network = config.network(self.tokenizer.size, len(self.labels))
         mesh = build_mesh(config.parallel)
-        check_table_memory(config, mesh, training=False)
+        check_memory(config, mesh, training=False)
         self.variables = restore_variables(saved, self.network, mesh)
         self.predictor = Predictor(self.network, self.tokenizer, mesh, config.train.rows_at_once)
 

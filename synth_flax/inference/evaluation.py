@@ -146,7 +146,7 @@ def _loss_metrics(data: EvaluationSet, nats: float, tokens: int, words: int) -> 
     metrics: Metrics = {"examples": len(data.examples), "tokens": tokens}
     if data.texts:
         metrics["truncated"] = data.truncated
-    if data.task.data.skip_bad_rows:
+    if data.task.data.skip_bad_rows or data.skipped:
         metrics["skipped"] = data.skipped
     if tokens:
         metrics["loss"] = float(nats) / tokens

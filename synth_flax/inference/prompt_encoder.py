@@ -1,6 +1,7 @@
 """Turns a user's texts into examples, never cutting one in silence, and new ids into text."""
 
 import dataclasses
+import functools
 import logging
 import string
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from synth_flax.data.encoding import NO_TOKENS, Encoder, Pair
-from synth_flax.data.tokenizers.base import Tokenizer
+from synth_flax.data.encoding import NO_TOKENS, Encoder, Pair, encode_ends
+from synth_flax.data.tokenizers.base import Reader, Tokenizer
 from synth_flax.errors import UserError
 from synth_flax.inference.predictor import Continuation
 
@@ -44,9 +45,13 @@ class PromptEncoder:
 
     def sources(self, texts: Sequence[str], kind: str = "prompt") -> list[np.ndarray]:
         """What an encoder reads, with the task's prefix, cut as in training."""
-        encoded = self.encode([self.encoder.prefix + text for text in texts])
+        limit = self.encoder.limits.source
+        encode: Reader = self.tokenizer.encode_prompt
+        if self.may_cut:
+            encode = functools.partial(encode_ends, encode, count=limit)
+        encoded = [encode(self.encoder.prefix + text) for text in texts]
         framing = len(self.encoder.source(NO_TOKENS))
-        self._check_lengths(encoded, self.encoder.limits.source - framing, kind)
+        self._check_lengths(encoded, limit - framing, kind)
         return [self.encoder.source(ids) for ids in encoded]
 
     def texts(self, texts: Sequence[str], kind: str = "text") -> list[Pair]:

@@ -1,17 +1,20 @@
 """Generating from a network's cache, against its full pass: streams, chats and end tokens."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import synth_flax
 from synth_flax.data.encoding import NO_TOKENS
 from synth_flax.data.examples import PairList
 from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.errors import UserError
 from synth_flax.inference import generation
 from synth_flax.inference.prompt_encoder import new_pieces, unscored
+from tests.inference.conftest import SAVED
 
 pytestmark = pytest.mark.usefixtures("devices")
 LOCAL = ("model.position_embedding=rotary", "model.window=4", "model.sinks=2")
@@ -38,10 +41,11 @@ def test_a_stream_gives_the_same_text_in_pieces_and_goes_past_the_maximum_length
     assert ["".join(pieces)] == chatty.generate(["red"], **options)
 
 
-@pytest.mark.parametrize("beam_size", [1, 2])
-def test_an_encoder_decoder_streams_what_it_generates(translator, beam_size):
-    streamed = "".join(translator.stream("red cat", beam_size=beam_size))
-    assert [streamed] == translator.generate(["red cat"], beam_size=beam_size) != [""]
+def test_an_encoder_decoder_streams_on_a_mesh_what_the_release_generated(devices):
+    devices(4)
+    expected = json.loads((SAVED / "translation" / "expected.json").read_text("utf-8"))
+    model = synth_flax.load(SAVED / "translation", ["parallel.tensor=2"])
+    assert "".join(model.stream(expected["prompts"][0])) == expected["outputs"][0]
 
 
 def test_a_stream_never_splits_a_character():
@@ -121,3 +125,10 @@ def test_a_global_layer_among_local_ones_takes_the_length_that_it_is_opened_with
     model = random_model(*keys, opened_with=["model.max_length=64"])
     expected = [greedy(model, ids, 20, width=64) for ids in model.tokenizer.encode(RAGGED)]
     assert written(model, RAGGED, max_new_tokens=20) == expected
+
+
+@pytest.mark.real
+def test_an_instruct_model_answers_and_stops_at_the_end_of_its_turn():
+    model = synth_flax.load("hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+    pieces = model.stream("What is the capital of France?", chat=True, max_new_tokens=40)
+    assert "".join(pieces) == "The capital of France is Paris."

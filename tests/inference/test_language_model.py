@@ -44,7 +44,9 @@ def test_sampling_follows_its_seed_and_not_the_batch_size(run):
 
 def test_beam_search_gives_each_prompt_all_its_own_room(run):
     prompts = ["ab", "abcdefg hijk"]
-    outputs = synth_flax.load(run).generate(prompts, beam_size=2)
+    model = synth_flax.load(run)
+    outputs = model.generate(prompts, beam_size=2)
+    assert "".join(model.stream(prompts[0], beam_size=2)) == outputs[0]
     assert outputs == [(ALPHABET * 2)[len(prompt) : 17] for prompt in prompts]
 
 
