@@ -29,7 +29,7 @@ from synth_flax.parallel.mesh import ParallelConfig, build_mesh
 from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.training.step import abstract_variables
 from tests.attention import harness
-from tests.runs import write_text
+from tests.runs import sentences
 
 pytestmark = pytest.mark.pod
 KERNEL = "tpu_custom_call"
@@ -99,7 +99,10 @@ def tpus(monkeypatch):
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    return write_text(tmp_path_factory.mktemp("data") / "a.txt", count=400)
+    """Lines that are long enough for the flash kernel."""
+    path = tmp_path_factory.mktemp("data") / "a.txt"
+    path.write_text("".join(f"{line} {'and so on ' * 20}\n" for line in sentences(40)), "utf-8")
+    return path
 
 
 def configure(variant, *keys):
@@ -109,7 +112,7 @@ def configure(variant, *keys):
 def model_of(config, mesh):
     """The network, variables that are spread over the mesh, and the vocabulary."""
     vocabulary = parts.vocabulary_for(config)
-    network = config.network(vocabulary.tokenizer.size, 2)
+    network = config.network(vocabulary.tokenizer.size, 2 * (config.task == "classification"))
     variables = jax.tree.map(
         lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding),
         abstract_variables(network, mesh),
