@@ -64,11 +64,16 @@ def losses_of_readout(
     return _in_parts(smoothing, readout._replace(x_BxLxW=jnp.zeros(())), *arrays)
 
 
-def _count_parts(batch: int, length: int, vocabulary: int) -> int:
+def rows_on_a_device(batch: int) -> int:
     shape = jax.sharding.get_abstract_mesh().shape
-    shards = math.prod(shape[name] for name in mesh_axes.usable_axes(mesh_axes.BATCH, batch) or ())
+    axes = mesh_axes.usable_axes(mesh_axes.BATCH, batch) or ()
+    return batch // math.prod(shape[name] for name in axes)
+
+
+def _count_parts(batch: int, length: int, vocabulary: int) -> int:
     logits = CPU_LOGITS if mesh_axes.target_platform() == "cpu" else ACCELERATOR_LOGITS
-    return min(math.ceil(batch // shards * length / max(logits // vocabulary, MIN_TOKENS)), length)
+    tokens = max(logits // vocabulary, MIN_TOKENS)
+    return min(math.ceil(rows_on_a_device(batch) * length / tokens), length)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -9,14 +9,24 @@ import optax
 from flax import struct
 from jax.sharding import Mesh
 
+from synth_flax import mesh_axes
 from synth_flax.layers.layer_groups import is_stacked
 from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import Path, map_parameters, tensor_axis
 from synth_flax.models.shapes import initial_variables, variable_shapes
 from synth_flax.parallel.mesh import replicated, weight_sharding
-from synth_flax.training.loss import Distillation, losses_of_logits, losses_of_readout, outputs_of
+from synth_flax.training.loss import (
+    Distillation,
+    losses_of_logits,
+    losses_of_readout,
+    outputs_of,
+    rows_on_a_device,
+)
 from synth_flax.training.optimizer import Optimizer
 from synth_flax.transfer.lora import NO_LORA, LoraConfig
+
+# The tokens that a CPU takes at once when it trains adapters.
+LORA_TOKENS_ON_CPU = 512
 
 
 @struct.dataclass
@@ -146,7 +156,7 @@ class TrainStep:
         def gradients_and_loss(batch: Batch, key: jax.Array) -> tuple[Any, jax.Array]:
             return jax.grad(self._losses, has_aux=True)(trained, state, batch, key)
 
-        if self.accumulation == 1:
+        if (count := self._count_micro_batches(batch)) == 1:
             return gradients_and_loss(batch, key)
 
         def add(total: Any, inputs: tuple[Batch, jax.Array]) -> tuple[Any, None]:
@@ -154,13 +164,26 @@ class TrainStep:
 
         # Rows are dealt to the micro-batches in turn, so that every device keeps its own rows.
         micro_batches = {
-            name: x.reshape(-1, self.accumulation, *x.shape[1:]).swapaxes(0, 1)
-            for name, x in batch.items()
+            name: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1) for name, x in batch.items()
         }
         zeros = (optax.tree.zeros_like(trained), jnp.zeros(()))
-        keys = jax.random.split(key, self.accumulation)
+        keys = jax.random.split(key, count)
         sums, _ = jax.lax.scan(add, zeros, (micro_batches, keys))
         return sums
+
+    def _count_micro_batches(self, batch: Batch) -> int:
+        """With LoRA on a CPU, a batch is split without being asked.
+
+        Activations are then nearly all of the memory, the adapters' gradients are cheap to add up,
+        and a CPU is no faster with more tokens at once.
+        """
+        is_lora_on_cpu = self.optimizer.lora.rank and mesh_axes.target_platform() == "cpu"
+        if self.accumulation > 1 or not is_lora_on_cpu:
+            return self.accumulation
+        rows = rows_on_a_device(len(batch["targets"]))
+        length = max(array.shape[1] for array in batch.values())
+        counts = (n for n in range(1, rows) if rows % n == 0)
+        return next((n for n in counts if rows // n * length <= LORA_TOKENS_ON_CPU), rows)
 
     def _losses(
         self, trained: Any, state: TrainState, batch: Batch, key: jax.Array

@@ -102,7 +102,7 @@ def test_a_fault_of_the_machine_is_not_damage(run, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", fail)
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail)
     with pytest.raises(UserError, match=f"cannot read {run}/checkpoints/4"):
         synth_flax.load(run)
 

@@ -18,6 +18,7 @@ from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.training import loss as losses
 from synth_flax.training.optimizer import Optimizer, OptimizerConfig
 from synth_flax.training.step import TrainStep, abstract_state, create_state, shardings
+from synth_flax.transfer.lora import LoraConfig
 from tests.runs import named_leaves
 
 RNG = np.random.default_rng(0)
@@ -83,6 +84,23 @@ def test_frozen_weights_cost_no_gradient_even_while_accumulating(monkeypatch):
         scratch[freeze] = compiled.memory_analysis().temp_size_in_bytes
     gradient = 4 * 128 * 4096
     assert scratch[()] - scratch["embedding/*",] > 2 * gradient
+
+
+def test_lora_on_a_bfloat16_base_trains_in_float32_and_a_few_rows_at_a_time(monkeypatch):
+    network = Decoder(dataclasses.replace(CONFIG, param_dtype="bfloat16"), 9)
+    lora = LoraConfig(rank=2, also_train=("decoder/norm/*",))
+    step = TrainStep(network, Optimizer(OptimizerConfig(), 3, lora=lora))
+    state = first_state(step)
+    whole, metrics = jax.jit(step)(state, UNEVEN)
+    for name, weight in named_leaves(whole.variables["params"]).items():
+        is_trained = name.startswith(("lora/", "decoder/norm/"))
+        assert weight.dtype == ("float32" if is_trained else "bfloat16"), name
+
+    monkeypatch.setattr("synth_flax.training.step.LORA_TOKENS_ON_CPU", 20)
+    traced = jax.jit(lambda *arguments: step(*arguments)).trace(state, UNEVEN)
+    assert "f32[2,8,9]" in str(traced.jaxpr) and "f32[6,8,9]" not in str(traced.jaxpr)
+    split, own = traced.lower().compile()(state, UNEVEN)
+    chex.assert_trees_all_close((split.optimizer, own), (whole.optimizer, metrics), atol=1e-6)
 
 
 def test_every_product_of_the_step_has_the_models_precision(state):

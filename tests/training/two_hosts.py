@@ -48,14 +48,14 @@ def attempt(name, *keys, on_host_1=(), callbacks=(), fault=None):
 
 
 def failing_to_read(step, error):
-    restore = ocp.StandardCheckpointHandler.restore
+    restore = ocp.PyTreeCheckpointHandler.restore
 
     def fail(self, directory, *arguments, **options):
         if directory.parent.name == str(step):
             raise error
         return restore(self, directory, *arguments, **options)
 
-    return mock.patch.object(ocp.StandardCheckpointHandler, "restore", fail)
+    return mock.patch.object(ocp.PyTreeCheckpointHandler, "restore", fail)
 
 
 attempt("rate", on_host_1=["optimizer.learning_rate=0.5"])
