@@ -98,7 +98,7 @@ class Trainer:
             require_same_config(config)
             self.mesh = build_mesh(config.parallel)
             parts.check_mesh(config, self.mesh)
-            parts.check_table_memory(config, self.mesh, training=True)
+            parts.check_memory(config, self.mesh, training=True)
             # The parts use a kernel that has been checked, and the record keeps the one asked for.
             self.running = with_checked_kernel(config)
             self._find_start()
