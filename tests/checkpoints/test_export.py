@@ -48,12 +48,12 @@ def test_an_export_answers_as_its_run_does_from_a_folder_and_from_the_hub(tmp_pa
 def test_the_card_names_the_base_model_after_any_number_of_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "download", lambda *_: epath.Path(TINY_GPT2))
     start = [f"data.train={write_text(tmp_path / 'a.txt')}", f"workdir={tmp_path}/run"]
-    exporting.export("hf:someone/base@v1", tmp_path / "first")
+    synth_flax.export("hf:someone/base@v1", tmp_path / "first")
     train(read_config("fine_tune", [f"init_from={tmp_path}/first", *start, "train.steps=0"]))
-    exporting.export(tmp_path / "run", tmp_path / "second")
+    synth_flax.export(tmp_path / "run", tmp_path / "second")
     assert "base_model: someone/base\n" in (tmp_path / "second/README.md").read_text("utf-8")
     with pytest.raises(UserError, match=r"export cannot change model\.max_length"):
-        exporting.export(tmp_path / "run", tmp_path / "third", ["model.max_length=8"])
+        synth_flax.export(tmp_path / "run", tmp_path / "third", ["model.max_length=8"])
 
 
 def test_no_folder_is_overwritten_unasked_or_left_half_written(tmp_path, monkeypatch):
@@ -61,7 +61,7 @@ def test_no_folder_is_overwritten_unasked_or_left_half_written(tmp_path, monkeyp
     folder.mkdir()
     (folder / "README.md").write_text("mine")
     with pytest.raises(UserError, match="is not empty"):
-        exporting.export(str(TINY_GPT2), folder)
+        synth_flax.export(str(TINY_GPT2), folder)
 
     def fail(partial, *_):
         (partial / "model.safetensors").write_bytes(b"half")
@@ -69,11 +69,11 @@ def test_no_folder_is_overwritten_unasked_or_left_half_written(tmp_path, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=f"{folder} .No space"):
         patch.setattr(exporting, "write_export", fail)
-        exporting.export(str(TINY_GPT2), folder, overwrite=True)
+        synth_flax.export(str(TINY_GPT2), folder, overwrite=True)
     assert snapshot(tmp_path) == {folder / "README.md": b"mine"}
 
-    exporting.export(str(TINY_GPT2), folder, overwrite=True)
+    synth_flax.export(str(TINY_GPT2), folder, overwrite=True)
     assert len(snapshot(tmp_path)) == len(EXPORT_FILES)
     (folder / ".git").mkdir()
     with pytest.raises(UserError, match=r"would delete its \.git"):
-        exporting.export(str(TINY_GPT2), folder, overwrite=True)
+        synth_flax.export(str(TINY_GPT2), folder, overwrite=True)
