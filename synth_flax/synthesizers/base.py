@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from synth_flax.attention.logits import Logits
+from synth_flax.attention.logits import Features, Logits
 from synth_flax.errors import UserError
 from synth_flax.synthesizers.linear import linear
 
@@ -80,7 +80,7 @@ class Synthesizer(nn.Module):
     holds_any_table: ClassVar[bool] = False
     takes_weights_of: ClassVar[tuple[str, ...]] = ()
 
-    def __call__(self, x_BxLxW: jax.Array) -> Logits | jax.Array:
+    def __call__(self, x_BxLxW: jax.Array) -> Logits | Features | jax.Array:
         """Describes the logits of `x`, or returns them whole as `[batch, heads, length, length]`."""
         raise NotImplementedError
 
@@ -114,10 +114,12 @@ class Synthesizer(nn.Module):
         """A trained weight, for another `max_length`. What both lengths share must not change."""
         axes = self.position_axes.get(name, ())
         changed = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
-        if not set(changed) <= set(axes):
+        # An axis with more entries than there are positions is by something else, such as offset.
+        if any(axis not in axes or shape[axis] > self.spec.max_length for axis in changed):
             raise UserError(
                 f"{type(self).__name__} cannot change its length: its {name} would go from "
-                f"{array.shape} to {shape}. Give it position_axes, or a method resize"
+                f"{array.shape} to {shape}. Give it position_axes if that weight has one entry "
+                "for each position, or else a method resize"
             )
         if len(axes) == 2:
             return resize_table(array, axes, shape[axes[0]])

@@ -10,18 +10,42 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
-from synth_flax.attention.explicit import spell_out
-from synth_flax.attention.logits import Features, Logits, by_position
+from synth_flax.attention.explicit import logits_at
+from synth_flax.attention.logits import Features, Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError
 from synth_flax.synthesizers.base import Synthesizer
+from synth_flax.synthesizers.local import LocalSynthesizer
+from synth_flax.synthesizers.random import CONSTANTS
 
-LONGEST_PROBE = 256
+# A variant is tried at its `max_length`, or at this length if it has none.
+FREE_LENGTH = 1024
+PROBED_QUERIES = 32
 TOLERANCE = 1e-3
+LOWEST_LOGIT = -1e9
+NEARLY_ZERO = 1e-8
+
+FAULTS = {
+    "batch": "mixes the examples of a batch: one's logits depend on the others",
+    "causality": "breaks causality: a query's logits depend on later tokens, or on their number",
+    "padding": "does not allow padding: an example's logits depend on how much follows it",
+    "packing": (
+        "does not allow packing: an example's logits depend on its neighbours, or on its place "
+        "in the row. Give no segment_ids, or set data.packing=false"
+    ),
+}
+
+
+class Unfit(UserError):
+    """A variant would be wrong under a mask. `broken` is the key of its fault."""
+
+    broken: str
 
 
 class Traits(NamedTuple):
@@ -43,43 +67,49 @@ class Traits(NamedTuple):
 
     def require_fit(self, name: str, mask: Mask) -> None:
         if not self.separate:
-            fault = "mixes the examples of a batch: one's logits depend on the others"
+            broken = "batch"
         elif mask.causal and not self.causal:
-            fault = "breaks causality: a query's logits depend on later tokens, or on their number"
+            broken = "causality"
         elif mask.starts is not None and not self.packable:
-            fault = (
-                "does not allow packing: an example's logits depend on its neighbours, or on "
-                "its place in the row. Give no segment_ids, or set data.packing=false"
-            )
+            broken = "packing"
         elif mask.valid is not None and not (mask.causal or self.paddable):
-            fault = "does not allow padding: an example's logits depend on how much follows it"
+            broken = "padding"
         else:
             return
-        raise UserError(f"the variant '{name}' {fault}")
+        error = Unfit(f"the variant '{name}' {FAULTS[broken]}")
+        error.broken = broken
+        raise error
+
+
+def guarded(variant: Synthesizer, x_BxLxW: jax.Array) -> Logits:
+    """Calls a user's variant so that no NaN or infinity of its making reaches the softmax."""
+    # Padding and a cache's free slots are zeros, which a variant might divide by their norm.
+    logits = normalised(variant, x_BxLxW + NEARLY_ZERO)
+    if isinstance(variant, LocalSynthesizer) and (logits.table is not None or logits.terms):
+        raise UserError(f"{type(variant).__name__} is local, so it can have no table or terms")
+    # A variant's own mask must stay above the layer's, or a hidden key could win the softmax.
+    table, offsets, whole = jax.tree.map(
+        lambda array: jnp.maximum(array, LOWEST_LOGIT), (logits.table, logits.offsets, logits.whole)
+    )
+    return dataclasses.replace(logits, table=table, offsets=offsets, whole=whole)
 
 
 def normalised(variant: Synthesizer, x_BxLxW: jax.Array) -> Logits:
     """Calls the variant, and gives its arrays every head and the types that the kernels take."""
-    logits, spec = variant(x_BxLxW), variant.spec
+    owner, spec = type(variant).__name__, variant.spec
+    logits = _as_logits(owner, variant(x_BxLxW))
     (batch, length, _), heads = x_BxLxW.shape, spec.num_heads
-    if isinstance(logits, jax.Array | np.ndarray):
-        logits = Logits(table=jnp.asarray(logits))
-    if not isinstance(logits, Logits) or not jax.tree.leaves(logits):
-        raise UserError(f"{type(variant).__name__} must return Logits or an array, not {logits!r}")
-    if logits.table is not None and logits.table.ndim == 4:
-        logits = dataclasses.replace(logits, table=None, whole=logits.table)
 
     def fitted(name: str, array: jax.Array, form: str, shape: tuple[int, ...]) -> jax.Array:
         try:
             return array if array.shape == shape else jnp.broadcast_to(array, shape)
         except ValueError:
             raise UserError(
-                f"{type(variant).__name__}'s {name} must be [{form}], here {shape}, "
-                f"and not {array.shape}"
+                f"{owner}'s {name} must be [{form}], here {shape}, and not {array.shape}"
             ) from None
 
-    def side(name: str, array: jax.Array) -> jax.Array:
-        array, size = jnp.asarray(array, spec.dtype), array.shape[-1]
+    def side(name: str, array: jax.Array, size: int) -> jax.Array:
+        array = jnp.asarray(array, spec.dtype)
         if array.ndim < 4:
             positions = max(array.shape[-2] if array.ndim > 1 else 0, length)
             return fitted(name, array, "heads, max_length, features", (heads, positions, size))
@@ -87,11 +117,15 @@ def normalised(variant: Synthesizer, x_BxLxW: jax.Array) -> Logits:
         form = "batch, heads, length, features"
         return fitted(name, array, form, (batch, own_heads, length, size))
 
+    def both_sides(features: Features) -> Features:
+        size = features.query.shape[-1]
+        return Features(side("query", features.query, size), side("key", features.key, size))
+
     table, offsets, whole = jax.tree.map(
         lambda array: jnp.asarray(array, jnp.float32), (logits.table, logits.offsets, logits.whole)
     )
     if table is not None:
-        size = max(table.shape[-1], length)
+        size = max(*table.shape[-2:], length)
         table = fitted("table", table, "heads, max_length, max_length", (heads, size, size))
     if offsets is not None:
         size = max(offsets.shape[-1] | 1, 2 * length - 1)
@@ -99,65 +133,136 @@ def normalised(variant: Synthesizer, x_BxLxW: jax.Array) -> Logits:
     if whole is not None:
         shape = (batch, heads, length, length)
         whole = fitted("whole logits", whole, "batch, heads, length, length", shape)
-    # One `Features` may stand for a term, and one term for all of them.
-    terms = (logits.terms,) if isinstance(logits.terms, Features) else logits.terms
-    terms = tuple((term,) if isinstance(term, Features) else tuple(term) for term in terms)
-    logits = Logits(table, offsets, terms, whole, logits.local)
-    return logits.map_features(lambda f: Features(side("query", f.query), side("key", f.key)))
+    return Logits(table, offsets, logits.terms, whole, logits.local).map_features(both_sides)
+
+
+def _as_logits(owner: str, result: Any) -> Logits:
+    """Reads the short ways to write logits: an array, and `Features` for a term or all terms."""
+    if isinstance(result, jax.Array | np.ndarray):
+        result = Logits(table=jnp.asarray(result))
+    if isinstance(result, Features):
+        result = Logits(terms=((result,),))
+    if not isinstance(result, Logits) or not jax.tree.leaves(result):
+        raise UserError(f"{owner} must return Logits, Features or an array, not {result!r:.80}")
+
+    def listed(items: Any) -> tuple[Any, ...]:
+        return tuple(items) if isinstance(items, tuple | list) else (items,)
+
+    logits = dataclasses.replace(result, terms=tuple(map(listed, listed(result.terms))))
+    if not all(isinstance(factor, Features) for term in logits.terms for factor in term):
+        raise UserError(f"{owner}'s terms must be made of Features(query, key)")
+    if logits.table is not None and logits.table.ndim == 4:
+        return dataclasses.replace(logits, table=None) + Logits(whole=logits.table)
+    return logits
+
+
+def noise_like(key: jax.Array, weights: Any) -> Any:
+    """A change as training might make. Weights that start at zero hide what they will learn."""
+    flat, unflatten = ravel_pytree(weights)
+
+    def scaled(noise: jax.Array) -> jax.Array:
+        return noise * min(0.3, noise.shape[-2] ** -0.5 if noise.ndim > 1 else 1)
+
+    return jax.tree.map(scaled, unflatten(jax.random.normal(key, flat.shape, flat.dtype)))
 
 
 @functools.cache
 def traits(variant: Synthesizer) -> Traits:
     """Runs the variant once, on random weights and tokens."""
+    name = type(variant).__name__
     # Another thread is outside whatever trace, mesh and module the caller is in.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_probe, variant).result()
+        try:
+            return thread.submit(_probe, variant).result()
+        except flax.errors.ScopeParamShapeError as error:
+            raise UserError(
+                f"{name}'s weights must not depend on the batch or the length of its input; "
+                "size them by self.spec.max_length"
+            ) from error
+        except Exception as error:
+            error.add_note(f"{name} must take any batch size, and any length from 1 up.")
+            raise
 
 
 def _probe(variant: Synthesizer) -> Traits:
     variant = variant.clone(spec=dataclasses.replace(variant.spec, dtype=jnp.float32))
-    length = min(variant.spec.length_limit or LONGEST_PROBE, LONGEST_PROBE)
-    start, size = length // 4, -(-length // 2)
+    shape = (2, 2, variant.spec.length_limit or FREE_LENGTH, variant.spec.width)
 
-    def describe(variables: Any, x: jax.Array) -> Any:
-        return variant.apply(variables, x, method=normalised)
+    def run(key: jax.Array) -> Traits:
+        tokens_key, init_key, noise_key = jax.random.split(key, 3)
+        x, other = jax.random.normal(tokens_key, shape)
+        variables = variant.init(init_key, x)
+        if state := variables.keys() - {"params", CONSTANTS}:
+            raise UserError(
+                f"{type(variant).__name__} keeps variables in '{min(state)}', which training "
+                f"would never update or use; a variant may have 'params' and '{CONSTANTS}'"
+            )
+        params = variables.get("params", {})
+        noise = noise_like(noise_key, params)
 
-    def compare(key: jax.Array) -> Traits:
-        x = jax.random.normal(key, (2, length, variant.spec.width))
-        variables = jax.tree.map(functools.partial(_disturbed, key), variant.init(key, x))
+        def attempt(near_start: jax.Array) -> Traits:
+            # The second attempt forgets the first weights, which opens a gate that starts shut.
+            own = jax.tree.map(lambda p, n: jnp.where(near_start, p + n, -n), params, noise)
+            return _compare(variant, {**variables, "params": own}, x, other)
 
-        def spelled(x: jax.Array, segments: Any = None) -> jax.Array:
-            mask, count = Mask.create(False, None, segments), x.shape[1]
-            logits = spell_out(describe(variables, x), mask, count)
-            return jnp.broadcast_to(logits, (len(x), logits.shape[1], count, count))
-
-        example, index = x[:, :size], jnp.arange(length)
-        alone, head = spelled(example), (..., slice(size), slice(size))
-        middle = (..., slice(start, start + size), slice(start, start + size))
-        segments = jnp.tile(1 + (index >= start) + (index >= start + size), (2, 1))
-        seen = jnp.tri(size, dtype=bool) | (not variant.spec.causal)
-
-        def same(logits: jax.Array, pairs: Any = seen) -> Any:
-            return _agree(jnp.where(pairs, logits, 0), jnp.where(pairs, alone[: len(logits)], 0))
-
-        one_by_one = describe(variables, x.reshape(-1, 1, x.shape[2]))
-        return Traits(
-            separate=same(spelled(example[:1])),
-            causal=same(spelled(x)[head], jnp.tri(size, dtype=bool)),
-            paddable=same(spelled(x.at[:, size:].set(0))[head]),
-            packable=same(spelled(jnp.roll(x, start, axis=1), segments)[middle]),
-            tokenwise=_is_tokenwise(describe(variables, x), one_by_one),
-        )
+        return jax.tree.map(jnp.all, jax.lax.map(attempt, jnp.array([True, False])))
 
     with jax.default_matmul_precision("highest"):
-        return Traits(*map(bool, jax.jit(compare)(jax.random.key(0))))
+        return Traits(*map(bool, jax.jit(run)(jax.random.key(0))))
 
 
-def _disturbed(key: jax.Array, weight: jax.Array) -> jax.Array:
-    """Weights that start at zero would hide what they are going to learn."""
-    if not jnp.issubdtype(weight.dtype, jnp.floating):
-        return weight
-    return weight + (0.1 * jax.random.normal(key, weight.shape)).astype(weight.dtype)
+def _compare(variant: Synthesizer, variables: Any, x: jax.Array, other: jax.Array) -> Traits:
+    """Sets the logits of an example on its own against those that it gets among other tokens."""
+    length = x.shape[1]
+    # A prime, so that the example does not end just where a variant's blocks of tokens do.
+    size = next(n for n in range(-(-length // 2), 0, -1) if all(n % d for d in range(2, n)))
+    queries = np.unique(np.linspace(0, size - 1, PROBED_QUERIES).astype(int))
+
+    def describe(x: jax.Array) -> Any:
+        return variant.apply(variables, x, method=guarded)
+
+    def spelled(x: jax.Array, start: Any = 0) -> jax.Array:
+        rows = _example_logits(describe(x), start, size, queries)
+        return jnp.broadcast_to(rows, (len(x), *rows.shape[1:]))
+
+    def followed_by(later: Any, kept: int = size) -> jax.Array:
+        return jnp.where(jnp.arange(length)[:, None] < kept, x, later)
+
+    starts = (min(1, length - size), length - size)
+    rows = [x, followed_by(other, kept=1), followed_by(0.0)]
+    rows += [jnp.roll(x, start, axis=1) for start in starts]
+    longer, first_kept, padded, *packed = jax.lax.map(
+        lambda case: spelled(*case), (jnp.stack(rows), jnp.array([0, 0, 0, *starts]))
+    )
+    alone, earlier = spelled(x[:, :size]), np.arange(size) <= queries[:, None]
+
+    def same(logits: jax.Array, pairs: Any = earlier | (not variant.spec.causal)) -> Any:
+        return _agree(jnp.where(pairs, logits, 0), jnp.where(pairs, alone, 0))
+
+    return Traits(
+        separate=same(jax.lax.map(spelled, x[:, None, :size])[:, 0]),
+        causal=same(longer, earlier) & same(first_kept, earlier & (queries == 0)[:, None]),
+        paddable=same(padded),
+        packable=same(packed[0]) & same(packed[1]),
+        tokenwise=_is_tokenwise(describe(x), describe(x.reshape(-1, 1, x.shape[2]))),
+    )
+
+
+def _example_logits(logits: Logits, start: Any, size: int, queries: np.ndarray) -> jax.Array:
+    """Spells out only some queries of the example at `start`, which keeps a long probe cheap."""
+    keys = start + np.arange(size)
+
+    def at(array: jax.Array, tokens: Any) -> jax.Array:
+        return array[:, :, tokens] if array.ndim == 4 and array.shape[2] > 1 else array
+
+    def cut(node: Any) -> Any:
+        if isinstance(node, Features):
+            return Features(at(node.query, start + queries), at(node.key, keys))
+        return at(node, start + queries)
+
+    logits = jax.tree.map(cut, logits, is_leaf=lambda node: isinstance(node, Features))
+    whole = None if logits.whole is None else logits.whole[..., keys]
+    return logits_at(dataclasses.replace(logits, whole=whole), jnp.asarray(queries)[None], size)
 
 
 def _is_tokenwise(together: Logits, one_by_one: Logits) -> Any:
@@ -166,13 +271,14 @@ def _is_tokenwise(together: Logits, one_by_one: Logits) -> Any:
         return False
     agree: Any = True
     for array, single in zip(*map(jax.tree.leaves, (together, one_by_one)), strict=True):
-        if array.ndim == 4 and not by_position(single) and len(single) > 1:
-            array = array.swapaxes(1, 2).reshape(single.shape)
+        if array.ndim == 4 and len(single) > 1:
+            array = array.swapaxes(1, 2).reshape(-1, array.shape[1], 1, array.shape[3])
         agree &= array.shape == single.shape and _agree(array, single)
     return agree
 
 
 def _agree(first: jax.Array, second: jax.Array) -> jax.Array:
-    """Infinite logits, as in a variant's own mask, agree if they are equal."""
-    size = abs(jnp.where(abs(second) < 1e4, second, 0)).max()
-    return jnp.isclose(first, second, rtol=TOLERANCE, atol=TOLERANCE * size).all()
+    """Allows for the rounding of large logits, but does not let them hide a leak in small ones."""
+    largest = abs(jnp.where(abs(second) < 1e4, second, 0)).max()
+    allowed = jnp.clip(TOLERANCE, 1e-5 * largest, TOLERANCE * largest)
+    return jnp.isclose(first, second, rtol=TOLERANCE, atol=allowed, equal_nan=True).all()

@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -39,7 +39,8 @@ VARIANTS: dict[str, type[Synthesizer]] = {
 }
 BUILT_IN = tuple(VARIANTS.values())
 # The built-in variants' options, each of which is an argument of the layer and a key of its own.
-NAMED_OPTIONS = tuple(dict.fromkeys(name for each in BUILT_IN for name in option_names(each)))
+_NAMED_DEFAULTS = {name: getattr(each, name) for each in BUILT_IN for name in option_names(each)}
+NAMED_OPTIONS = tuple(_NAMED_DEFAULTS)
 
 
 class Options(dict[str, Any]):
@@ -66,6 +67,11 @@ def register_variant(name: str, variant: type[Synthesizer]) -> None:
     for field in dataclasses.fields(variant):
         if field.name != "spec" and field.default is field.default_factory is dataclasses.MISSING:
             raise UserError(f"{variant.__name__}'s option {field.name} needs a default")
+        if field.default != (shared := _NAMED_DEFAULTS.get(field.name, field.default)):
+            raise UserError(
+                f"{variant.__name__}'s option {field.name} is set by the layer's argument of that "
+                f"name, whose default is {shared}; give it that default, or another name"
+            )
     VARIANTS[name] = variant
     if earlier is not variant:
         jax.clear_caches()  # Compiled programs know a variant only by its name.
@@ -92,6 +98,8 @@ def gather_options(owner: Any, prefix: str = "") -> Options:
         if name in NAMED_OPTIONS:
             raise UserError(f"set {prefix}{name} itself, and not in {prefix}options")
         require_known(f"option in {prefix}options", name, sorted(known))
+        if not isinstance(owner.options[name], Hashable):
+            raise UserError(f"option {name} must be hashable: a number, a string or a tuple")
     return Options({name: getattr(owner, name) for name in NAMED_OPTIONS}, **owner.options)
 
 
@@ -105,10 +113,11 @@ class Mixture(nn.Module):
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:
-        parts = [
-            probing.normalised(self._part(name, name=name), x_BxLxW)
-            for name in parse_variant(self.variant)
-        ]
+        def describe(name: str) -> Logits:
+            call = probing.normalised if VARIANTS[name] in BUILT_IN else probing.guarded
+            return call(self._part(name, name=name), x_BxLxW)
+
+        parts = [describe(name) for name in parse_variant(self.variant)]
         if self.learns_weights:
             alpha = jax.nn.softmax(self.param("mixing", nn.initializers.zeros, (len(parts),)))
             parts = [part.scaled(weight) for part, weight in zip(parts, alpha, strict=True)]

@@ -1,0 +1,262 @@
+"""A user's variant does all that a built-in one does, or is refused. It is never silently wrong."""
+
+import functools
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import synth_flax
+from synth_flax.attention.logits import Features, Logits
+from synth_flax.errors import UserError
+from synth_flax.parallel.mesh import ParallelConfig, build_mesh, by_rows
+from synth_flax.synthesizers import probing
+from synth_flax.synthesizers.base import LayerSpec, Synthesizer
+from synth_flax.synthesizers.local import LocalRandom
+from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS, Mixture, register_variant
+from tests.runs import SMALL, logged, named_leaves, write_text
+from tests.synthesizers import own_variants as own
+from tests.synthesizers.own_variants import register  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("register")
+TOKENWISE = "own_table+own_features+own_sloped"
+EVERY_KIND = "+".join(own.SOUND)
+X = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
+
+
+def layer_of(variant, causal=True, max_length=16, **arguments):
+    return synth_flax.SynthesizerAttention(variant, 2, max_length, causal, **arguments)
+
+
+def traced(layer, *arguments):
+    return jax.eval_shape(layer.init, jax.random.key(0), X, *arguments)
+
+
+@functools.cache
+def variables_of(layer):
+    rng = np.random.default_rng(1)
+    return jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype("f"), traced(layer))
+
+
+def run(layer, *arguments, **keywords):
+    return jax.jit(functools.partial(layer.apply, **keywords))(variables_of(layer), *arguments)
+
+
+def returning(describe):
+    class Returning(Synthesizer):
+        @nn.compact
+        def __call__(self, x):
+            return describe(self, x)
+
+    return Returning
+
+
+def described(describe):
+    variant = returning(describe)(LayerSpec(16, 2, 8, 16))
+    return jax.eval_shape(lambda: variant.apply({}, X, method=probing.guarded))
+
+
+@pytest.mark.parametrize("variant", [TOKENWISE, f"{EVERY_KIND}+local_dot_product"])
+def test_decoding_gives_what_the_full_pass_does(variant):
+    layer = layer_of(variant, rotary=True, position_bias="recency", window=3)
+    full, rows, lengths = run(layer, X), np.arange(4)[:, None], np.array([[1], [4], [7], [12]])
+    _, cache = run(layer, X[:, :12], np.arange(12) < lengths, method="prefill")
+    assert (cache.inputs is None) == (variant == TOKENWISE)
+    for steps, method in ((np.arange(3), "extend"), (np.array([3]), "decode")):
+        outputs, cache = run(layer, X[rows, lengths + steps], cache, method=method)
+        assert np.isfinite(outputs).all()
+        np.testing.assert_allclose(outputs, full[rows, lengths + steps], atol=2e-5)
+
+
+def test_the_fast_path_on_a_mesh_gives_the_spelled_out_result():
+    layer, mesh = layer_of(TOKENWISE), build_mesh(ParallelConfig(fsdp=2, tensor=2))
+    expected, _ = run(layer, X, return_weights=True)
+    with jax.set_mesh(mesh):
+        outputs = run(layer, jax.device_put(X, by_rows(mesh)))
+    np.testing.assert_allclose(outputs, expected, atol=2e-5)
+
+
+def test_a_mask_of_its_own_cannot_push_attention_into_the_future(register):  # noqa: F811
+    not_itself = jnp.where(jnp.eye(16, dtype=bool), -jnp.inf, 0)
+    layer = layer_of(register("not_itself", returning(lambda *_: Logits(table=not_itself))))
+    outputs, changed = run(layer, X), run(layer, np.concatenate([X[:, :1], -X[:, 1:]], axis=1))
+    assert abs(outputs[:, 0]).min() > 0
+    np.testing.assert_allclose(changed[:, 0], outputs[:, 0], atol=1e-6)
+
+
+FAULTY = {
+    "next_token": (lambda _, x: jnp.roll(x, -1, axis=1), 16, "causality"),
+    "its_block": (lambda _, x: own.block_means(x, 4), 16, "causality"),
+    "shut_gate": (own.behind_a_shut_gate, 16, "causality"),
+    "first_example": (lambda _, x: x + x[:1], 16, "examples of a batch"),
+    "parity": (lambda _, x: x * (jnp.arange(x.shape[1]) % 2)[:, None], 16, "packing"),
+    "long_ago": (lambda _, x: x + own.delayed(x, 600), 1024, "packing"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_variant_that_would_see_past_the_mask_is_refused(name, register):  # noqa: F811
+    mix, max_length, fault = FAULTY[name]
+    layer = layer_of(register(name, own.over(mix)), max_length=max_length)
+    with pytest.raises(UserError, match=f"the variant '{name}' .*{fault}"):
+        traced(layer, None, np.ones((4, 16), int))
+    if fault == "packing":
+        assert not layer.mixture(16, jnp.float32).is_tokenwise
+        traced(layer, np.ones((4, 16), bool))
+
+
+def test_a_variant_that_counts_padding_is_refused_only_with_padding(register):  # noqa: F811
+    layer = layer_of(register("mean", own.over(lambda _, x: x.mean(1, keepdims=True))), False)
+    traced(layer)
+    with pytest.raises(UserError, match="does not allow padding"):
+        traced(layer, np.ones((4, 16), bool))
+
+
+@pytest.mark.parametrize(
+    ("mix", "message"),
+    [
+        (lambda _, x: nn.BatchNorm(use_running_average=True)(x), "variables in 'batch_stats'"),
+        (lambda _, x: nn.Dense(16)(nn.Dense(x.shape[1])(x)), "size them by self.spec.max_length"),
+    ],
+)
+def test_weights_that_cannot_be_kept_are_refused(mix, message):
+    with pytest.raises(UserError, match=message):
+        probing.traits(own.over(mix)(LayerSpec(16, 2, 8, 16)))
+
+
+@pytest.mark.parametrize(
+    ("describe", "message"),
+    [
+        (lambda _, x: None, "must return Logits, Features or an array"),
+        (lambda _, x: x @ x.swapaxes(1, 2), r"table must be \[heads, max_length, max_length\]"),
+        (lambda _, x: jnp.zeros((4, 16, 2, 16)), "whole logits must be"),
+        (lambda _, x: Logits(offsets=jnp.zeros((2, 16))), "offsets must be"),
+        (lambda _, x: Logits(terms=((x, x),)), "must be made of Features"),
+        (lambda _, x: Features(x[:, None], x[:, None, :, :3]), "key must be"),
+    ],
+)
+def test_logits_of_the_wrong_form_are_refused(describe, message):
+    with pytest.raises(UserError, match=message):
+        described(describe)
+
+
+def test_whole_logits_given_twice_add_up():
+    ones = jnp.ones((4, 2, 16, 16))
+    variant = returning(lambda *_: Logits(table=ones, whole=ones))(LayerSpec(16, 2, 8, 16))
+    assert (variant.apply({}, X, method=probing.guarded).whole == 2).all()
+
+
+def test_a_local_variant_cannot_have_a_table_that_its_window_would_drop():
+    class Widened(LocalRandom):
+        def __call__(self, x):
+            return super().__call__(x) + Logits(table=jnp.ones((16, 16)))
+
+    with pytest.raises(UserError, match="is local"):
+        probing.traits(Widened(LayerSpec(16, 2, 8, 16)))
+
+
+def test_the_built_in_variants_have_every_trait_as_the_registry_assumes():
+    names = "+".join(name for name, variant in VARIANTS.items() if variant in BUILT_IN)
+    options = {"window": 3, "sinks": 1}
+    everything = returning(lambda self, x: Mixture(names, "sum", self.spec, options)(x))
+    # Where nothing is causal, every pair of tokens is compared.
+    assert all(probing.traits(everything(LayerSpec(8, 2, 4, 10, causal=False))))
+
+
+def test_options_take_their_type_from_the_variant():
+    def part(**options):
+        layer = layer_of("own_sloped", options=options)
+        return layer.mixture(16, jnp.float32).parts["own_sloped"]
+
+    assert part(power="0.5", learned="false").fixed_options() == {"power": 0.5, "learned": False}
+    for options, message in [
+        ({"power": "steep"}, "option power of Sloped is 'steep'"),
+        ({"powr": 2}, "did you mean 'power'"),
+        ({"power": [2]}, "must be hashable"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            part(**options)
+
+
+def test_an_option_whose_default_the_layer_would_replace_is_refused():
+    class Narrow(own.Table):
+        window: int = 4
+
+    with pytest.raises(UserError, match="whose default is 32; give it that default"):
+        register_variant("narrow", Narrow)
+
+
+def test_position_axes_resize_only_what_is_by_position():
+    class Resizable(own.Table):
+        position_axes: ClassVar = {"table": (1, 2), "offsets": (1,)}
+
+    variant, table = Resizable(LayerSpec(16, 2, 8, 20)), X[:2]
+    np.testing.assert_array_equal(variant.resize("table", table, (2, 20, 20))[:, :16, :16], table)
+    with pytest.raises(UserError, match="a method resize"):
+        variant.resize("offsets", np.zeros((2, 31)), (2, 39))
+
+
+@pytest.fixture(scope="module")
+def model(register, tmp_path_factory):  # noqa: F811
+    folder = tmp_path_factory.mktemp("own")
+    keys = [f"workdir={folder / 'run'}", f"data.train={write_text(folder / 'a.txt')}"]
+    keys += [f"model.attention={EVERY_KIND}", "model.options.power=0.5", "model.scan=true"]
+    return synth_flax.train("demo", [*SMALL, *keys, "parallel.fsdp=2", "parallel.tensor=2"])
+
+
+def test_a_mixture_of_every_kind_trains_scanned_on_a_mesh(model):
+    (_, first), *_, (_, last) = logged(model.config.workdir)
+    assert last < first - 0.2
+    weights = {name.split("logits/")[-1]: x for name, x in named_leaves(model.variables).items()}
+    assert weights["own_table/table"].sharding.shard_shape((2, 2, 16, 16)) == (2, 1, 8, 16)
+    assert weights["own_sloped/slope"].shape == (2,) and (weights["own_sloped/slope"] != 0.3).all()
+
+
+def test_it_is_inspected(model):
+    weights = next(model.attention_maps(["cat dog"]))["decoder:1"].weights
+    np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-5)
+    # `own_whole` hides each token's own key.
+    assert not np.triu(weights)[:, 1:].any()
+    assert list(model.mixture_weights()["decoder:0"]) == list(own.SOUND)
+
+
+def test_it_generates_what_its_logits_choose(model):
+    (text,) = model.generate(["cat "], temperature=0, max_new_tokens=5)
+    ids, logits = [model.tokenizer.start_id, *model.tokenizer.encode(["cat "])[0]], []
+    for _ in range(5):
+        logits = model.logits(np.array([ids + [0] * (16 - len(ids))]))
+        ids.append(int(logits[0, len(ids) - 1].argmax()))
+    assert text and text == model.tokenizer.decode(np.array(ids[-5:]))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("model.max_length=32", "Table cannot change its length"),
+        ("model.options.power=2", "model.options.power was 0.5 and is now 2.0"),
+        (f"model.attention={EVERY_KIND}+random", "give it a method linear_in"),
+    ],
+)
+def test_a_change_that_needs_a_hook_is_refused(model, key, message, tmp_path):
+    keys = [f"init_from={model.config.workdir}", f"workdir={tmp_path}", "train.steps=0", key]
+    with pytest.raises(UserError, match=message):
+        synth_flax.train({}, keys)
+
+
+@pytest.mark.usefixtures("devices")
+def test_a_model_is_converted_to_it_by_fitting(tmp_path):
+    keys = [*SMALL, f"data.train={write_text(tmp_path / 'a.txt')}", "train.steps=0"]
+    teacher = synth_flax.train("demo", [*keys, "model.num_layers=1", f"workdir={tmp_path / 'a'}"])
+    variables = jax.tree.map(np.array, teacher.variables)
+    variables["params"]["decoder"]["layer_0"]["attention"]["logits"]["random"]["table"][..., 0] = (
+        0.9
+    )
+    teacher.save(tmp_path / "teacher", variables)
+    fitting = ["model.attention=own_table", "convert.tokens=256", "convert.fit_steps=100"]
+    synth_flax.convert(tmp_path / "teacher", tmp_path / "student", [*fitting, "train.steps=0"])
+    student = synth_flax.load(tmp_path / "student").variables["params"]["decoder"]["layer_0"]
+    row = np.tanh(student["attention"]["logits"]["own_table"]["table"][:, 3])
+    np.testing.assert_allclose(row[:, 0] - row[:, 1:4].mean(1), 0.9, atol=0.1)
