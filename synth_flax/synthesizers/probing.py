@@ -166,9 +166,13 @@ def noise_like(key: jax.Array, weights: Any) -> Any:
     return jax.tree.map(scaled, unflatten(jax.random.normal(key, flat.shape, flat.dtype)))
 
 
-@functools.cache
 def traits(variant: Synthesizer) -> Traits:
-    """Runs the variant once, on random weights and tokens."""
+    """Runs the variant on random weights and tokens, in float32, and only once in a process."""
+    return _traits(variant.clone(spec=dataclasses.replace(variant.spec, dtype=jnp.float32)))
+
+
+@functools.cache
+def _traits(variant: Synthesizer) -> Traits:
     name = type(variant).__name__
     # Another thread is outside whatever trace, mesh and module the caller is in.
     with ThreadPoolExecutor(1) as thread:
@@ -185,7 +189,6 @@ def traits(variant: Synthesizer) -> Traits:
 
 
 def _probe(variant: Synthesizer) -> Traits:
-    variant = variant.clone(spec=dataclasses.replace(variant.spec, dtype=jnp.float32))
     shape = (2, 2, variant.spec.length_limit or FREE_LENGTH, variant.spec.width)
 
     def run(key: jax.Array) -> Traits:

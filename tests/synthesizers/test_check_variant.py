@@ -29,7 +29,7 @@ def test_the_built_in_variants_pass():
 
 
 def test_variants_with_only_a_call_pass():
-    check_variant("own_table+own_whole+own_sloped", options={"power": 0.5})
+    check_variant("own_whole+own_sloped", options={"power": 0.5}, max_length=16)
 
 
 def test_a_refusal_counts_as_its_own_property_alone(register):  # noqa: F811

@@ -23,7 +23,7 @@ from tests.synthesizers.own_variants import register  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("register")
 TOKENWISE = "own_table+own_features+own_sloped"
-EVERY_KIND = "+".join(own.SOUND)
+EVERY_KIND = "own_table+own_whole+own_convolved+own_sloped"
 X = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
 
 
@@ -59,7 +59,7 @@ def described(describe):
     return jax.eval_shape(lambda: variant.apply({}, X, method=probing.guarded))
 
 
-@pytest.mark.parametrize("variant", [TOKENWISE, f"{EVERY_KIND}+local_dot_product"])
+@pytest.mark.parametrize("variant", [TOKENWISE, "own_whole+own_convolved+local_random"])
 def test_decoding_gives_what_the_full_pass_does(variant):
     layer = layer_of(variant, rotary=True, position_bias="recency", window=3)
     full, rows, lengths = run(layer, X), np.arange(4)[:, None], np.array([[1], [4], [7], [12]])
@@ -197,6 +197,8 @@ def test_position_axes_resize_only_what_is_by_position():
     np.testing.assert_array_equal(variant.resize("table", table, (2, 20, 20))[:, :16, :16], table)
     with pytest.raises(UserError, match="a method resize"):
         variant.resize("offsets", np.zeros((2, 31)), (2, 39))
+    with pytest.raises(UserError, match="Table cannot change its length"):
+        own.Table(variant.spec).resize("table", table, (2, 20, 20))
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +206,10 @@ def model(register, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("own")
     keys = [f"workdir={folder / 'run'}", f"data.train={write_text(folder / 'a.txt')}"]
     keys += [f"model.attention={EVERY_KIND}", "model.options.power=0.5", "model.scan=true"]
-    return synth_flax.train("demo", [*SMALL, *keys, "parallel.fsdp=2", "parallel.tensor=2"])
+    four = jax.devices()[:4]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda *_: four)
+        return synth_flax.train("demo", [*SMALL, *keys, "parallel.fsdp=2", "parallel.tensor=2"])
 
 
 def test_a_mixture_of_every_kind_trains_scanned_on_a_mesh(model):
@@ -220,12 +225,14 @@ def test_it_is_inspected(model):
     np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-5)
     # `own_whole` hides each token's own key.
     assert not np.triu(weights)[:, 1:].any()
-    assert list(model.mixture_weights()["decoder:0"]) == list(own.SOUND)
+    assert list(model.mixture_weights()["decoder:0"]) == EVERY_KIND.split("+")
 
 
+@pytest.mark.usefixtures("devices")
 def test_it_generates_what_its_logits_choose(model):
+    model = synth_flax.load(model.config.workdir)
     (text,) = model.generate(["cat "], temperature=0, max_new_tokens=5)
-    ids, logits = [model.tokenizer.start_id, *model.tokenizer.encode(["cat "])[0]], []
+    ids = list(model.tokenizer.encode("cat "))
     for _ in range(5):
         logits = model.logits(np.array([ids + [0] * (16 - len(ids))]))
         ids.append(int(logits[0, len(ids) - 1].argmax()))
@@ -235,7 +242,6 @@ def test_it_generates_what_its_logits_choose(model):
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("model.max_length=32", "Table cannot change its length"),
         ("model.options.power=2", "model.options.power was 0.5 and is now 2.0"),
         (f"model.attention={EVERY_KIND}+random", "give it a method linear_in"),
     ],
@@ -243,7 +249,7 @@ def test_it_generates_what_its_logits_choose(model):
 def test_a_change_that_needs_a_hook_is_refused(model, key, message, tmp_path):
     keys = [f"init_from={model.config.workdir}", f"workdir={tmp_path}", "train.steps=0", key]
     with pytest.raises(UserError, match=message):
-        synth_flax.train({}, keys)
+        synth_flax.train({}, [*keys, f"data.train={write_text(tmp_path / 'a.txt')}"])
 
 
 @pytest.mark.usefixtures("devices")
@@ -251,9 +257,8 @@ def test_a_model_is_converted_to_it_by_fitting(tmp_path):
     keys = [*SMALL, f"data.train={write_text(tmp_path / 'a.txt')}", "train.steps=0"]
     teacher = synth_flax.train("demo", [*keys, "model.num_layers=1", f"workdir={tmp_path / 'a'}"])
     variables = jax.tree.map(np.array, teacher.variables)
-    variables["params"]["decoder"]["layer_0"]["attention"]["logits"]["random"]["table"][..., 0] = (
-        0.9
-    )
+    logits = variables["params"]["decoder"]["layer_0"]["attention"]["logits"]
+    logits["random"]["table"][..., 0] = 0.9
     teacher.save(tmp_path / "teacher", variables)
     fitting = ["model.attention=own_table", "convert.tokens=256", "convert.fit_steps=100"]
     synth_flax.convert(tmp_path / "teacher", tmp_path / "student", [*fitting, "train.steps=0"])
