@@ -71,7 +71,8 @@ class HarnessModel(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
                 owners.append(number)
-                windows.append((None, *make_disjoint_window(window)))
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
         totals = [0.0] * len(requests)
         for number, (log_prob, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[number] += log_prob

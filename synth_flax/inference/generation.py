@@ -99,8 +99,9 @@ class Generation:
 
         key = jax.random.key(self.config.seed)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["numbers"])
-        limits = self.new_tokens, self._slots(batch), self.end_ids
-        return Sampler(prefill, step, *_prompts(batch), keys, self.config, *limits)
+        prompts, lengths = _prompts(batch)
+        settings = self.config, self.new_tokens, self._slots(batch), self.end_ids
+        return Sampler(prefill, step, prompts, lengths, keys, *settings)
 
     def _search(self, variables: Variables, batch: Batch) -> jax.Array:
         apply = self._applier(variables)

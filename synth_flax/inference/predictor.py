@@ -40,10 +40,10 @@ def require_finite(what: str, numbers: Any) -> None:
 
 
 class Continuation(NamedTuple):
-    """An example of which only the last `count` targets are scored."""
+    """An example of which only the last `length` targets are scored."""
 
     pair: Pair
-    count: int
+    length: int
 
 
 class Predictor:
@@ -75,11 +75,11 @@ class Predictor:
     def token_scores(
         self, variables: Variables, scored: Sequence[Continuation]
     ) -> list[TokenScores]:
-        """The scores of each one's last `count` targets."""
+        """The scores of each one's last `length` targets."""
         ends = np.array([each.pair.shape.target for each in scored], int)
-        starts = ends - [each.count for each in scored]
+        starts = ends - [each.length for each in scored]
         # Short continuations, such as a last word, need few positions read out.
-        longest = max((each.count for each in scored), default=1)
+        longest = max((each.length for each in scored), default=1)
         most = next((size for size in (4, 16) if longest <= 2 * size), outputs.READOUT_TOKENS)
         run = functools.partial(self._call, self._token_scores, self.network, most, variables)
         examples = PairList([each.pair for each in scored])
@@ -133,7 +133,7 @@ class Predictor:
         generation = Generation(self.network, config, self.tokenizer.end_ids, room)
         (plan,), size = self._plan(examples, FEW_BUCKETS)
         for progress in self._steps(generation, variables, self._batch(examples, plan, size), 1):
-            yield self._before_end(progress.tokens_BxT[0])
+            yield self._before_end(np.asarray(progress.tokens_BxT[0]))
 
     def _write(
         self,
@@ -185,7 +185,8 @@ class Predictor:
         """Each example's row of what `function` gives, which is an array or a tuple of them."""
         if not len(examples):
             return []
-        (plans, size), results = self._plan(examples, buckets), {}
+        plans, size = self._plan(examples, buckets)
+        results: dict[int, Any] = {}
         for plan in with_progress(plans, label):
             result = jax.device_get(function(self._batch(examples, plan, size, first_targets)))
             rows = zip(*result, strict=True) if isinstance(result, tuple) else result

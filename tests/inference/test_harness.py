@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import runpy
 from pathlib import Path
 
@@ -74,8 +75,7 @@ def test_only_a_language_model_is_taken(classifier):
 
 
 def test_the_command_scores_local_tasks_offline(language_model, tmp_path, monkeypatch):
-    for name in ("DISABLE_MULTIPROC", "HF_UPDATE_DOWNLOAD_COUNTS"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.environ", os.environ.copy())
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     words = [{"context": context, "continuation": "cat"} for context in ("red", "a blue", "unused")]
