@@ -148,4 +148,5 @@ def export(
     """
     from synth_flax.experiment import exporting
 
-    exporting.export(os.fspath(model), os.fspath(out), overrides, overwrite, format)
+    exporting.check_request(out, overrides, overwrite, format)
+    load(model, overrides).save(out, overwrite=overwrite, format=format)

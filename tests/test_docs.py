@@ -33,16 +33,20 @@ def test_the_api_page_has_every_exported_name():
     assert [name for name in synth_flax.__all__ if f"`{name}" not in page] == []
 
 
-def test_links_lead_to_a_page_and_a_heading():
+def anchors(text):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", text, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    broken = []
     for path, text in PAGES.items():
         for page, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            if page.endswith((".png", "LICENSE")):
-                assert (path.parent / page).exists()
-                continue
-            headings = re.findall(
-                r"^#+ (.*)", PAGES[(path.parent / page).resolve() if page else path], re.M
-            )
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+            target = (path.parent / page).resolve() if page else path
+            if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
+                broken.append(f"{path.name}: {page}#{anchor}")
+    assert broken == []
 
 
 def test_the_yaml_snippets_are_configs(tmp_path):

@@ -4,7 +4,7 @@ import collections
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -15,6 +15,8 @@ from synth_flax.errors import UserError
 from synth_flax.experiment.parts import task_sources
 from synth_flax.experiment.trained_model import TrainedModel, load
 from synth_flax.inference.attention_maps import AttentionMap
+from synth_flax.layers.config import ModelConfig
+from synth_flax.models.parameters import LayerAddress, layer_addresses
 from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.tasks.prompts import read_prompts
 
@@ -64,14 +66,23 @@ def inspect(
 def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttention:
     first: dict[str, AttentionMap] = {}
     histograms: dict[str, Histogram] = collections.defaultdict(Histogram)
+    masks = {
+        str(layer): _mask(layer, model.config.model) for layer in layer_addresses(model.network)
+    }
     for maps in _maps(name, model, texts):
         first = first or maps
         for layer, attention in maps.items():
-            causal = layer.startswith("decoder") or model.config.model.causal_encoder
-            histograms[layer].add(attention.weights, causal)
+            histograms[layer].add(attention.weights, **masks[layer])
     if not first:
         raise UserError(f"{texts.file or name}: there is no text to read")
     return ModelAttention(first, histograms, model.mixture_weights())
+
+
+def _mask(layer: LayerAddress, config: ModelConfig) -> dict[str, Any]:
+    """What hides pairs of tokens from the layer, as `Histogram.add` takes it."""
+    local = layer.mixture(config).local_part
+    window = {"window": local.window, "sinks": local.sinks} if local else {}
+    return {"causal": config.is_causal(layer.side), **window}
 
 
 def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, AttentionMap]]:

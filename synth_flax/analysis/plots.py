@@ -119,8 +119,11 @@ class Histogram:
     total: float = 0.0
     squares: float = 0.0
 
-    def add(self, weights_HxLxL: np.ndarray, causal: bool) -> None:
-        seen = np.ones(weights_HxLxL.shape[1:], bool)
+    def add(
+        self, weights_HxLxL: np.ndarray, causal: bool, window: float = math.inf, sinks: int = 0
+    ) -> None:
+        queries, keys = np.indices(weights_HxLxL.shape[1:])
+        seen = (abs(queries - keys) < window) | (keys < sinks)
         weights = np.minimum(weights_HxLxL[:, np.tril(seen) if causal else seen], 1, dtype=float)
         self.counts += np.histogram(weights, EDGES)[0]
         self.total += weights.sum()

@@ -128,6 +128,11 @@ def test_brackets_keep_a_list_together_and_the_last_axis_changes_fastest():
     ]
 
 
+def test_a_dict_of_values_gives_the_same_runs_as_the_command_line():
+    axes = {"a": ["x", ["y", "z"]], "seed": range(2), "b": [True, None]}
+    assert grid_points(axes, {}) == grid_points(["a=x,[y,z]", "seed=0,1", "b=true,null"], {})
+
+
 @pytest.mark.parametrize(
     ("axes", "message"),
     [

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis import plots
+from synth_flax.analysis import inspecting, plots
 from synth_flax.analysis.plots import Histogram, draw_histograms, draw_map, draw_mixtures
 from synth_flax.cli.main import main
 from synth_flax.data.batching import collate
@@ -19,6 +19,7 @@ from synth_flax.inference.attention_maps import AttentionMap, attention_maps, mi
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.models.networks import EncoderDecoder
+from synth_flax.models.parameters import LayerAddress
 from synth_flax.models.shapes import variable_shapes
 from synth_flax.parallel.mesh import ParallelConfig, build_mesh
 from tests.attention.harness import normal, taking
@@ -161,3 +162,15 @@ def test_any_token_is_drawn_as_text(tmp_path):
         plots.save(figure, tmp_path / "a.png")
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert labels == ["$a^$", "·кот", r"\n", r"\u65e5", "x" * 13 + "…"]
+
+
+def test_a_histogram_leaves_out_the_pairs_beyond_a_local_layers_window():
+    config = ModelConfig(attention=("local_random", "local_random+dot_product"), window=2, sinks=1)
+    counts = []
+    for number in range(2):
+        histogram = Histogram()
+        histogram.add(
+            np.zeros((1, 5, 5)), **inspecting._mask(LayerAddress("decoder", number), config)
+        )
+        counts.append(histogram.counts.sum())
+    assert counts == [1 + 2 + 3 + 3 + 3, 1 + 2 + 3 + 4 + 5]

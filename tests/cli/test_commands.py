@@ -54,6 +54,13 @@ def test_list_shows_variants_sizes_and_configs():
     assert {*VARIANTS, "tiny", "base", *named_configs()} <= set(run("list").split())
 
 
+def test_list_shows_a_tested_model_of_every_family():
+    models = " ".join(word for word in run("list").split() if word.startswith("hf:"))
+    assert all(
+        name in models for name in ("t5", "gpt2", "SmolLM2", "/bert", "roberta", "distilbert")
+    )
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
