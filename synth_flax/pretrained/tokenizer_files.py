@@ -56,17 +56,13 @@ class TokenizerFiles:
         if self.definition["model"].get("dropout"):
             raise UserError(f"{DEFINITION} has dropout, which draws its tokens at random")
         self.named = self._add_tokens()
+        self._check_added_ids()
         self.ids = token_ids(self.definition)
         self._set_frame()
 
     def tokenizer(self, generation: Mapping[str, Any]) -> Tokenizer:
         """`generation` has the ids that `generation_config.json` or `config.json` give."""
-        backend, _ = compile_definition(self.definition)
-        given = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
-        for token in self.definition["added_tokens"]:
-            if given.get(token["content"]) != token["id"]:
-                raise UserError(f"the added token {token['content']} cannot have id {token['id']}")
-        before, after = frame_of(backend)
+        before, after = _frame_of(self.definition)
         if len(before) > 1 or len(after) != (self.family.task != LANGUAGE_MODELING):
             raise UserError(
                 f"its post_processor, add_bos_token or add_eos_token puts the ids {before} before "
@@ -162,6 +158,15 @@ class TokenizerFiles:
         self.definition["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
         return {role: _text(token) for role, token in named.items()}
 
+    def _check_added_ids(self) -> None:
+        """The library would silently number new tokens in turn, whatever ids the files state."""
+        own = token_ids({"model": self.definition["model"]})
+        following = itertools.count(len(self.definition["model"]["vocab"]))
+        for token in self.definition["added_tokens"]:
+            text = token["content"]
+            if token["id"] != (own[text] if text in own else next(following)):
+                raise UserError(f"the added token {text} cannot have id {token['id']}")
+
     def _numbered_tokens(self) -> Iterator[Json]:
         for text, number in self._optional(ADDED_TOKENS).items():
             yield added_token(number, text, special=False)
@@ -225,8 +230,9 @@ def _flags(token: Json) -> Json:
     return {key: token[key] for key in _FLAGS if key in token}
 
 
-def frame_of(backend: Any) -> tuple[list[int], list[int]]:
-    """The ids that the library's tokenizer puts before and after a text."""
+def _frame_of(definition: Json) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    backend = compile_definition(definition)
     bare, framed = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
     start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
     return framed[:start], framed[start + len(bare) :]
@@ -238,7 +244,7 @@ def files_of(tokenizer: Tokenizer, task: str) -> tuple[Json, Json]:
     texts = {number: text for text, number in token_ids(definition).items()}
     before = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     after = [] if task == LANGUAGE_MODELING else [tokenizer.eos_id]
-    if frame_of(compile_definition(definition)[0]) != (before, after):
+    if _frame_of(definition) != (before, after):
         sides = ([(texts[i], i) for i in ids] for ids in (before, after))
         definition["post_processor"] = framing(*sides)
     roles = {

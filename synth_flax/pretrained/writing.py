@@ -196,6 +196,8 @@ def _tensors(family: Family, network: Network, parameters: Parameters, dtype: st
         if tensor.ours in shapes:
             parameter = parameters.get(tensor.ours, np.broadcast_to(0, shapes[tensor.ours].shape))
             parts[tensor.theirs].append(Rearranged(parameter, tensor.layout.write, dtype))
+            if tensor.ours == "head/bias":  # An untied BERT wants it under both of its names.
+                parts.update(dict.fromkeys(tensor.other_names, parts[tensor.theirs]))
     return {
         name: np.concatenate(each, axis=-1).astype(dtype) if len(each) > 1 else each[0]
         for name, each in parts.items()

@@ -59,6 +59,7 @@ def test_a_message_follows_the_rule_for_special_tokens(rule, ends):
         (TURNS, [{"content": "a"}], "message 1 has no role"),
         (TURNS, conversation("a", None), "message 2 has no text"),
         ("{{ raise_exception('Roles must alternate') }}", conversation("a"), "must alternate"),
+        (TURNS, conversation("caf\udce9"), "not valid UTF-8"),
         ("{% for %}", conversation("a"), "template failed"),
         ("{{ messages.append(1) }}", conversation("a"), "unsafe"),
     ],

@@ -65,7 +65,7 @@ def assert_same_ids(model, reference):
         ids = [*tokenizer.begin(tokenizer.encode(case["text"])), *end]
         if "second" in case:
             ids += [*tokenizer.encode(case["second"]), *end]
-        assert ids == case["ids"]
+        np.testing.assert_array_equal(ids, case["ids"], case["text"])
     if chat := reference.get("chat"):
         assert tokenizer.encode_chat(chat["messages"], reply=True)[0].tolist() == chat["ids"]
     assert list(model.labels) == reference.get("labels", [])

@@ -141,7 +141,8 @@ class Tokenizer(abc.ABC):
             end_tokens=[name for name, i in self._specials.items() if i in self.end_ids],
             plain_tokens=[name for name, i in self._specials.items() if i not in read],
         )
-        return template.encode(messages, reply, self._reader("all"))
+        read_all = self._reader("all")
+        return template.encode(messages, reply, lambda text: read_all(_require_unicode(text)))
 
     def begin(self, ids: np.ndarray) -> np.ndarray:
         """Puts `bos_id` in front, if the model has one and it is not there yet."""
@@ -253,9 +254,10 @@ class ByteTokenizer(SpelledTokenizer):
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32) + 2
 
 
-def _require_unicode(prompt: str) -> None:
+def _require_unicode(prompt: str) -> str:
     """Python passes on a command line's undecodable bytes as lone surrogates."""
     try:
         prompt.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"the prompt is not valid UTF-8 at character {error.start + 1}") from None
+    return prompt

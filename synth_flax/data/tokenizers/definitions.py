@@ -1,6 +1,7 @@
 """Any of our tokenizers as the content of a `tokenizer.json`."""
 
 import base64
+import importlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -78,10 +79,9 @@ def _of_bytes() -> Json:
 
 
 def of_sentence_piece(serialised: bytes) -> Json:
-    from sentencepiece import sentencepiece_model_pb2  # Slow to import.
-
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")  # Slow to import.
     SentencePieceTokenizer(serialised)  # Refuses a file that is no model.
-    proto = sentencepiece_model_pb2.ModelProto.FromString(serialised)
+    proto = messages.ModelProto.FromString(serialised)
     spec, kinds = proto.normalizer_spec, proto.SentencePiece
     steps, decoders = [], [replace(SPACE_MARK, " "), *JOIN_BYTES]
     if spec.precompiled_charsmap:

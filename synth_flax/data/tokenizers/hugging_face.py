@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,8 @@ import tokenizers
 
 from synth_flax.data.tokenizers.base import Reader, Tokenizer
 from synth_flax.errors import UserError
+
+_IS_VERSION_0 = tokenizers.__version__.startswith("0.")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -39,8 +40,7 @@ class HuggingFaceTokenizer(Tokenizer):
         definition = json.loads(self.definition)
         if special_ids is not None:
             self._leave_only(special_ids, definition)
-        _, encode = compile_definition(definition)
-        return functools.partial(_ids, encode)
+        return functools.partial(_encode, compile_definition(definition))
 
     def _leave_only(self, special_ids: frozenset[int], definition: dict[str, Any]) -> None:
         """Edits the definition so that text can become these special tokens, and no others."""
@@ -58,25 +58,32 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _backend(self) -> Any:
-        return compile_definition(json.loads(self.definition))[0]
+        return compile_definition(json.loads(self.definition))
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
 
-def compile_definition(definition: dict[str, Any]) -> tuple[Any, Callable[..., Any]]:
-    """The library's tokenizer, and a function that encodes its special tokens as plain text."""
+def compile_definition(definition: dict[str, Any]) -> Any:
+    """The library's tokenizer. `transformers` holds it below version 1, so we run on both."""
     text = json.dumps(definition | {"padding": None, "truncation": None})
     try:
         backend: Any = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises no narrower class.
         raise UserError(f"the tokenizer's definition is not valid: {error}") from None
-    # `transformers` holds the library below version 1, which moved this switch.
-    if tokenizers.__version__.startswith("0."):
+    if _IS_VERSION_0:
         backend.encode_special_tokens = True
-        return backend, backend.encode
-    backend = backend.compile()
-    return backend, functools.partial(backend.encode, encode_special_tokens=True)
+        return backend
+    return backend.compile()
+
+
+def _encode(backend: Any, text: str) -> np.ndarray:
+    """Takes the special tokens of the backend's definition for plain text."""
+    if _IS_VERSION_0:  # There, only the call for a batch lets other threads run.
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=False)
+    else:
+        encoding = backend.encode(text, add_special_tokens=False, encode_special_tokens=True)
+    return np.array(encoding.ids, np.int32)
 
 
 def token_ids(definition: dict[str, Any]) -> dict[str, int]:
@@ -88,7 +95,3 @@ def token_ids(definition: dict[str, Any]) -> dict[str, int]:
 
 def is_byte_level(definition: dict[str, Any]) -> bool:
     return '"ByteLevel"' in json.dumps(definition.get("pre_tokenizer"))
-
-
-def _ids(encode: Callable[..., Any], text: str) -> np.ndarray:
-    return np.array(encode(text, add_special_tokens=False).ids, np.int32)
