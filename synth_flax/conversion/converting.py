@@ -105,7 +105,7 @@ class Conversion:
                 parts.check_mesh(config, self.mesh)
             self.teacher = Origin.for_teacher(model, config, self.vocabulary)
             widest = self.request.with_layers(self.request.candidates(self.teacher.transfer.after))
-            parts.check_table_memory(widest, self.mesh, training=config.train.steps > 0)
+            parts.check_memory(widest, self.mesh, training=config.train.steps > 0)
             Origin.for_run(saved, widest, self.vocabulary)  # Refuses what no transfer explains.
             self.sets = self._evaluation_sets()
             if jax.process_count() > 1:

@@ -17,7 +17,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from synth_flax import files, mesh_axes
 from synth_flax.config.run import Config
 from synth_flax.errors import UserError, explain
-from synth_flax.experiment import parts
 from synth_flax.experiment.kernel_check import (
     FLASH_KERNELS,
     ROWS,
@@ -76,7 +75,6 @@ def _timed(subject: str, action: Callable[[], str]) -> Finding:
 def _check_hosts(config: Config) -> str:
     require_same_config(config)
     mesh = build_mesh(config.parallel)
-    parts.check_mesh(config, mesh)
     numbers, expected = _numbers_on_every_device(mesh)
     total = jax.jit(jnp.sum, out_shardings=replicated(mesh))(numbers)
     if any(int(shard.data) != expected.sum() for shard in total.addressable_shards):

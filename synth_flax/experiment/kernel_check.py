@@ -61,7 +61,7 @@ def with_checked_kernel(config: Config) -> Config:
         return dataclasses.replace(config, model=dataclasses.replace(model, kernel="xla"))
     if flash == "pallas" or not results:
         return config  # On a TPU, `auto` itself takes Pallas for inputs that are long enough.
-    log.info(f"the {flash} kernel passed its check, and is used")
+    log.info(f"the {flash} kernel passed its check, and is used wherever it fits")
     return dataclasses.replace(config, model=dataclasses.replace(model, kernel=flash))
 
 

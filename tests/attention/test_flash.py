@@ -143,7 +143,8 @@ def assert_equals_spelled_out(kernel, mask, length, key_heads, groups):
         output, pull_back = jax.vjp(function, *inputs)
         return output, pull_back(cotangent)
 
-    with pltpu.force_tpu_interpret_mode():
+    # `True` picks Pallas's general interpreter. The TPU's own cannot run a kernel under `vmap`.
+    with pltpu.force_tpu_interpret_mode(True):
         found, expected = jax.jit(lambda: (both_passes(ours), both_passes(spelled_out)))()
         chex.assert_trees_all_close(found, expected, atol=1e-4, rtol=1e-4)
         calls = [e for e in harness.equations(ours, *inputs) if e.primitive.name == "pallas_call"]

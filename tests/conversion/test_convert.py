@@ -7,7 +7,7 @@ import chex
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from safetensors.numpy import load_file, save_file
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import synth_flax
 from synth_flax.cli.main import main
@@ -16,7 +16,6 @@ from synth_flax.config.records import saved_config
 from synth_flax.conversion.converting import convert
 from synth_flax.conversion.request import Request
 from synth_flax.errors import UserError
-from synth_flax.experiment.exporting import export
 from synth_flax.experiment.restoring import Origin, saved_vocabulary
 from synth_flax.experiment.trainer import train
 from synth_flax.pretrained.locate import open_model
@@ -65,13 +64,12 @@ def test_a_mixture_needs_no_text_and_writes_what_the_teacher_does(tmp_path):
 
 def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, keys, devices):
     # With no queries, layer 1 attends evenly, which a table can do at no cost.
-    teacher = tmp_path / "teacher"
-    export(TEACHER, teacher)
-    weights = load_file(teacher / "model.safetensors")
+    teacher, original = tmp_path / "teacher", synth_flax.load(TEACHER)
+    weights = flatten_dict(original.variables, sep="/")
     for name in ("kernel", "bias"):
         weights[f"params/decoder/layer_1/attention/logits/dot_product/query/{name}"] *= 0
     weights["params/decoder/layer_0/attention/logits/dot_product/query/kernel"] *= 5
-    save_file(weights, teacher / "model.safetensors")
+    original.save(teacher, unflatten_dict(weights, sep="/"), overwrite=True)
     # On its own samples, any change to a model raises its loss.
     samples = synth_flax.load(teacher).generate(["the"] * 64, temperature=1, max_new_tokens=12)
     (tmp_path / "a.txt").write_text("".join(samples), "utf-8")
@@ -106,7 +104,7 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, key
         convert(str(teacher), str(out), [*keys, "train.freeze=typo"], overwrite=True)
     write_text(tmp_path / "a.txt")
     weights["params/embedding/tokens"] += 1
-    save_file(weights, teacher / "model.safetensors")
+    original.save(teacher, unflatten_dict(weights, sep="/"), overwrite=True)
     with pytest.raises(UserError, match="teacher's weights changed; the training data changed"):
         convert(str(teacher), str(out), keys)
     assert snapshot(out) == finished
@@ -125,7 +123,7 @@ def test_a_local_student_keeps_one_sink_unless_told_otherwise():
 
 
 def test_a_teacher_keeps_factors_of_two_sizes(tmp_path):
-    export(str(FIXTURES / "format_1" / "translation"), tmp_path / "teacher")
+    synth_flax.export(str(FIXTURES / "format_1" / "translation"), tmp_path / "teacher")
     saved = open_model(tmp_path / "teacher")
     saved.record["config"]["model"] |= {"attention": ["factorized_dense"], "max_length": 30}
     (tmp_path / "teacher/config.json").write_text(json.dumps(saved.record))

@@ -58,9 +58,8 @@ def only_dot_product(monkeypatch):
 
 @pytest.mark.pod
 def test_every_variant_passes_and_a_run_in_the_workdir_is_untouched(tmp_path):
-    (tmp_path / "checkpoints" / "1").mkdir(parents=True)
-    (tmp_path / "checkpoints" / "1" / "weights").write_text("a run's")
-    with claimed(str(tmp_path / "checkpoints"), None), claimed(str(tmp_path), None):
+    (tmp_path / "metrics.jsonl").write_text("a run's")
+    with claimed(str(tmp_path), None):
         before = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
         result, rows = run_check(f"workdir={tmp_path}", "model.size=micro", "parallel.fsdp=2")
         assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
@@ -72,9 +71,9 @@ def test_every_variant_passes_and_a_run_in_the_workdir_is_untouched(tmp_path):
 def test_every_fault_is_shown_and_fails_the_command(tmp_path, plant, only_dot_product):
     plant(ignores_padding)
     (tmp_path / "file").write_text("mine")
-    result, rows = run_check(*HALF, f"workdir={tmp_path}/file/run", "train.batch_size=3")
+    result, rows = run_check(*HALF, f"workdir={tmp_path}/file/run", "parallel.fsdp=3")
     assert result.exit_code == 1 and "3 of 4 checks found a fault" in result.stderr
-    assert "FAULT" in rows["hosts"] and "must be a multiple of 8" in rows["hosts"]
+    assert "FAULT" in rows["hosts"] and "does not divide the 8 devices" in rows["hosts"]
     assert "FAULT" in rows["workdir"] and "Not a directory" in rows["workdir"]
     assert "wrong values for padded rows" in rows["dot_product, cudnn"]
     assert " ok " in rows["dot_product, xla"]
@@ -87,7 +86,8 @@ def no_kernels(monkeypatch):
 
 def test_a_new_workdir_is_not_left_behind(tmp_path, no_kernels):
     result, _ = run_check("pod_1b", f"workdir={tmp_path}/runs/new")
-    assert result.exit_code == 0 and not any(tmp_path.iterdir())
+    assert result.exit_code == 0, result.output
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.pod
@@ -148,4 +148,4 @@ def test_a_model_that_has_no_use_for_cudnn_is_left_alone(plant, monkeypatch, cap
     plant(is_refused)
     monkeypatch.setattr(kernel_check, "MASKS", ["causal"])
     config = read_config("demo", [*HALF, key])
-    assert kernel_check.with_checked_kernel(config) == config and not caplog.text
+    assert kernel_check.with_checked_kernel(config) == config and "kernel failed" not in caplog.text

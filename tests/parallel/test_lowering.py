@@ -21,12 +21,13 @@ from synth_flax.conversion.request import ConvertConfig, Request
 from synth_flax.conversion.surgery import Surgery
 from synth_flax.data.encoding import Pair
 from synth_flax.data.examples import PairList
+from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.decoding.sampling import DecodeConfig
-from synth_flax.experiment import parts
 from synth_flax.inference.attention_maps import attention_maps
 from synth_flax.inference.predictor import Predictor
 from synth_flax.parallel.mesh import ParallelConfig, build_mesh
 from synth_flax.synthesizers.registry import VARIANTS
+from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.training.step import abstract_variables
 from tests.attention import harness
 from tests.runs import sentences
@@ -39,6 +40,7 @@ LENGTH = 256
 SMALL = [
     *("model.width=16", "model.num_layers=1", "model.num_heads=2", f"model.max_length={LENGTH}"),
     *("model.dtype=bfloat16", "train.batch_size=4", "parallel.fsdp=2", "parallel.tensor=2"),
+    "model.position_bias=none",
 ]
 real_jit = jax.jit
 
@@ -67,6 +69,9 @@ class OnlyLowered:
 
     jitted: object
     tpus: Tpus
+
+    def eval_shape(self, *arguments):
+        return self.jitted.eval_shape(*arguments)
 
     def lower(self, *arguments):
         lowered = self.jitted.trace(*arguments).lower(lowering_platforms=("tpu",))
@@ -111,8 +116,8 @@ def configure(variant, *keys):
 
 def model_of(config, mesh):
     """The network, variables that are spread over the mesh, and the vocabulary."""
-    vocabulary = parts.vocabulary_for(config)
-    network = config.network(vocabulary.tokenizer.size, 2 * (config.task == "classification"))
+    vocabulary = Vocabulary(ByteTokenizer(), ("no", "yes") * (config.task == "classification"))
+    network = config.network(vocabulary.tokenizer.size, len(vocabulary.labels))
     variables = jax.tree.map(
         lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding),
         abstract_variables(network, mesh),
