@@ -19,6 +19,7 @@ def list_names() -> None:
     from synth_flax.config.yaml_files import named_configs
     from synth_flax.layers.config import SIZES
     from synth_flax.pretrained.hub import PREFIX, TESTED
+    from synth_flax.pretrained.importing import FAMILIES
     from synth_flax.synthesizers.registry import VARIANTS
     from synth_flax.tasks.registry import GROUPS, TASKS
 
@@ -38,10 +39,8 @@ def list_names() -> None:
     ]
     show("Configs", tabulate(configs, tablefmt="plain"))
     models = [(PREFIX + name, description) for name, description in TESTED.items()]
-    show(
-        "Pretrained models that are tested (others of their families can be named too)",
-        tabulate(models, tablefmt="plain"),
-    )
+    show("Pretrained models that are tested", tabulate(models, tablefmt="plain"))
+    show("Pretrained families (any model with this model_type can be named)", ", ".join(FAMILIES))
 
 
 @click.group(

@@ -54,11 +54,10 @@ def test_list_shows_variants_sizes_and_configs():
     assert {*VARIANTS, "tiny", "base", *named_configs()} <= set(run("list").split())
 
 
-def test_list_shows_a_tested_model_of_every_family():
-    models = " ".join(word for word in run("list").split() if word.startswith("hf:"))
-    assert all(
-        name in models for name in ("t5", "gpt2", "SmolLM2", "/bert", "roberta", "distilbert")
-    )
+def test_list_shows_the_tested_models_and_every_family():
+    words = set(run("list").replace(",", " ").split())
+    assert {"hf:HuggingFaceTB/SmolLM2-135M", "hf:FacebookAI/roberta-base"} <= words
+    assert {"t5", "gpt2", "llama", "mistral", "qwen2", "qwen3", "bert", "distilbert"} <= words
 
 
 @pytest.mark.parametrize(
