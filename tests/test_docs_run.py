@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from synth_flax.analysis.results import grid_points
 from synth_flax.cli.main import main
 from synth_flax.config.building import read_config
+from synth_flax.synthesizers.registry import VARIANTS
 from synth_flax.tasks.registry import TASKS
 from tests.runs import TINY_GPT2, sentences, train_small, write_pairs, write_text
 from tests.test_docs import PAGES, ROOT
@@ -135,8 +136,11 @@ def runnable(path):
 )
 def test_a_page_runs(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(TASKS, "reverse", None)  # So that the task of the example goes afterwards.
-    del TASKS["reverse"]
+    for registry, name in (TASKS, "reverse"), (VARIANTS, "bounded"):
+        monkeypatch.setitem(
+            registry, name, None
+        )  # So that what the page registers goes afterwards.
+        del registry[name]
     write_files()
     ran, names = 0, {}
     for language, code in runnable(page):
