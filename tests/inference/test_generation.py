@@ -118,6 +118,16 @@ def test_beam_search_over_rings_finds_what_it_would_with_full_passes(local):
     assert written(local, RAGGED, max_new_tokens=18, beam_size=2, length_penalty=9) == expected
 
 
+def test_a_local_layers_map_covers_its_window_and_sinks_alone(local):
+    (maps,) = local.attention_maps(["the red cat"])
+    query, key = np.indices((11, 11))
+    seen = (key <= query) & ((query - key < 4) | (key < 2))
+    assert len(maps) == 2
+    for _, weights in maps.values():
+        assert ((weights > 0) == seen).all()
+        np.testing.assert_allclose(weights.sum(-1), 1, atol=1e-5)
+
+
 def test_a_global_layer_among_local_ones_takes_the_length_that_it_is_opened_with(random_model):
     keys = (*LOCAL, "model.attention=local_random,dot_product")
     with pytest.raises(UserError, match="prompt 4 has 34 tokens, and the model takes 16"):
