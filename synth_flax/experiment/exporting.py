@@ -1,4 +1,4 @@
-"""`export`: a model's weights, config and tokenizer, with a card that describes them."""
+"""Exports a model: its weights, config and tokenizer, with a card that describes them."""
 
 import dataclasses
 import json
@@ -39,20 +39,6 @@ _LEFT_OUT = (
     *("workdir", "init_from", "tokenizer.path", "data.cache_dir"),
     *("parallel.*", "distill.*", "lora.*"),
 )
-
-
-def export(
-    model: str,
-    out: str,
-    overrides: Sequence[str] = (),
-    overwrite: bool = False,
-    format: Format = "synth_flax",
-) -> None:
-    # The model object calls `save_model`, so it is imported late.
-    from synth_flax.experiment.trained_model import load
-
-    check_request(out, overrides, overwrite, format)
-    load(model, overrides).save(out, overwrite=overwrite, format=format)
 
 
 def check_request(
