@@ -15,7 +15,9 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from synth_flax import files, mesh_axes
+from synth_flax.config.records import model_record
 from synth_flax.config.run import Config
+from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.errors import UserError, explain
 from synth_flax.experiment.kernel_check import (
     FLASH_KERNELS,
@@ -31,6 +33,7 @@ from synth_flax.parallel.mesh import build_mesh, replicated
 from synth_flax.runs.checkpoints import CheckpointWriter, latest_checkpoint
 from synth_flax.runs.folder import claimed
 from synth_flax.synthesizers.registry import VARIANTS
+from synth_flax.tasks.datasets import Vocabulary
 
 NUMBERS_A_DEVICE = 1024
 log = logging.getLogger(__name__)
@@ -49,7 +52,7 @@ def check(config: Config) -> list[Finding]:
     findings = [_timed("hosts", lambda: _check_hosts(config))]
     if jax.process_count() > 1 and not findings[0].passed:
         return findings  # Hosts that disagree might not make the same calls from here on.
-    findings.append(_timed("workdir", lambda: _check_workdir(config.workdir)))
+    findings.append(_timed("workdir", lambda: _check_workdir(config)))
 
     model, flash = config.model, FLASH_KERNELS.get(mesh_axes.target_platform())
     used = [variant for side in config.architecture.sides for variant in model.variants(side)]
@@ -84,15 +87,16 @@ def _check_hosts(config: Config) -> str:
     return f"{mesh.size} × {mesh.devices.flat[0].device_kind} on {hosts}; {axes}"
 
 
-def _check_workdir(workdir: str) -> str:
+def _check_workdir(config: Config) -> str:
     """Saves and restores a checkpoint as a run does, but in a new folder inside the workdir."""
+    workdir, record = config.workdir, model_record(config, Vocabulary(ByteTokenizer(), ()), {})
     numbers, expected = _numbers_on_every_device(Mesh(jax.devices(), "devices"))
     with _scratch_folder(files.absolute(workdir)) as folder, claimed(os.fspath(folder), None):
         # A host that may not write says so here. In Orbax, it would leave the others waiting.
         with failing_together():
             files.write_whole(folder / f"host_{jax.process_index()}", b"written")
         with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
-            writer.save(1, {}, variables={"numbers": numbers})
+            writer.save(1, record, variables={"numbers": numbers})
         if (saved := latest_checkpoint(folder)) is None:
             raise UserError(f"a checkpoint that was saved in {workdir} is not listed there")
         wanted = jax.ShapeDtypeStruct(numbers.shape, numbers.dtype, sharding=numbers.sharding)
