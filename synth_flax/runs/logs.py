@@ -80,7 +80,8 @@ def _imports(package: str) -> bool:
     try:
         importlib.import_module(package)
     except Exception as error:
-        log.warning(f"not logging to {package} ({error}); install synth-flax[{package}]")
+        advice = f"; install synth-flax[{package}]" if package in OPTIONAL_TRACKERS else ""
+        log.warning(f"not logging to {package} ({error}){advice}")
         return False
     return True
 
