@@ -81,7 +81,7 @@ class Synthesizer(nn.Module):
     takes_weights_of: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, x_BxLxW: jax.Array) -> Logits | Features | jax.Array:
-        """Describes the logits of `x`, or returns them whole as `[batch, heads, length, length]`."""
+        """Describes the logits of `x`, or gives them whole as `[batch, heads, length, length]`."""
         raise NotImplementedError
 
     @nn.nowrap

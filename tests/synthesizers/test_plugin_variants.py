@@ -232,7 +232,7 @@ def test_it_is_inspected(model):
 def test_it_generates_what_its_logits_choose(model):
     model = synth_flax.load(model.config.workdir)
     (text,) = model.generate(["cat "], temperature=0, max_new_tokens=5)
-    ids = list(model.tokenizer.encode("cat "))
+    ids = list(model.tokenizer.begin(model.tokenizer.encode("cat ")))
     for _ in range(5):
         logits = model.logits(np.array([ids + [0] * (16 - len(ids))]))
         ids.append(int(logits[0, len(ids) - 1].argmax()))
