@@ -18,7 +18,7 @@ BATCH, LENGTH = 16, 64
 
 def main(steps: int = 300) -> float:
     # A run of no steps gives an untrained model. `synth_flax.load` would give a trained one.
-    keys = ["model.size=micro", "model.num_layers=1", "model.attention=dense"]
+    keys = ["model.size=micro", "model.num_layers=1", "model.attention=dense", "data.eval_limit=8"]
     model = synth_flax.train("demo", [*keys, "train.steps=0", "workdir=runs/untrained"])
     ids = model.tokenizer.encode("\n".join(topics.values()))
     optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, steps))

@@ -37,7 +37,7 @@ synth_flax.register_variant("fading", Fading)
 def main(steps: int = 300, rivals: tuple[str, ...] = RIVALS) -> dict[str, float]:
     synth_flax.testing.check_variant("fading", causal=True)
     keys = ["model.size=micro", "model.num_layers=1", "model.position_bias=none"]
-    keys += [f"train.steps={steps}", "workdir=runs/own_variant"]
+    keys += [f"train.steps={steps}", "data.eval_limit=96", "workdir=runs/own_variant"]
     results = synth_flax.compare("demo", keys, over={"model.attention": ["fading", *rivals]})
     losses = {result.point["model.attention"]: result.quality["loss"] for result in results}
     for variant, loss in losses.items():
