@@ -6,7 +6,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -18,7 +18,7 @@ Section = TypeVar("Section")
 
 _EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a number"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
-_adapter = functools.cache(pydantic.TypeAdapter)
+_adapter: Callable[[Any], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
 
 def from_mapping(
@@ -87,7 +87,8 @@ def _complaint(cls: Any, error: Mapping[str, Any]) -> UserError:
     """Pydantic's account of a fault, in terms of the dotted key that the user wrote."""
     if isinstance(cause := error.get("ctx", {}).get("error"), UserError):
         return cause  # A section's own `__post_init__` raised it.
-    section, kind, names, value = cls, cls, [], error["input"]
+    section, kind, value = cls, cls, error["input"]
+    names: list[str] = []
     for name in error["loc"]:
         if _is_section(kind):  # Below a section, pydantic also names items and sides of a union.
             section, kind, names = kind, _field(kind, name), [*names, str(name)]
@@ -139,9 +140,8 @@ def _is_section(kind: Any) -> bool:
 
 def _field(section: Any, name: str) -> Any:
     """The type of a section's key, or None if it has no such key."""
-    if dataclasses.is_dataclass(section):
-        return _fields(section).get(name)
-    return typing.get_args(section)[1]
+    arguments = typing.get_args(section)  # Those of a dict, which takes any name.
+    return arguments[1] if arguments else _fields(section).get(name)
 
 
 def _main_type(kind: Any) -> tuple[Any, Any]:
