@@ -199,9 +199,6 @@ def _least_activations(config: Config) -> int:
     return tokens * (model.width + model.feed_forward_width) * jnp.dtype(model.dtype).itemsize
 
 
-check_table_memory = check_memory
-
-
 def device_memory(mesh: Mesh) -> int:
     """A host's CPU devices share its memory."""
     devices = mesh.local_devices
