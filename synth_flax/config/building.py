@@ -27,13 +27,13 @@ from synth_flax.config.yaml_files import (
 from synth_flax.data.encoding import Shape
 from synth_flax.errors import UnknownName, UserError
 from synth_flax.models.networks import Classifier, Decoder
-from synth_flax.models.shapes import variable_shapes
+from synth_flax.models.shapes import unscanned, variable_shapes
 from synth_flax.plugins import REGISTRIES
 from synth_flax.pretrained.locate import may_exist, open_model
 from synth_flax.ranges import LIMITS
 from synth_flax.runs.checkpoints import latest_checkpoint
 from synth_flax.runs.saved import SavedModel
-from synth_flax.synthesizers.registry import NAMED_OPTIONS
+from synth_flax.synthesizers.registry import BUILT_IN, NAMED_OPTIONS, VARIANTS, parse_variant
 
 log = logging.getLogger(__name__)
 
@@ -211,12 +211,24 @@ def config_to_open(saved: SavedModel, overrides: Layer) -> tuple[Config, Shape]:
         raise OtherKind(config.task, trained)
     changes = differences(trained, config, ("lora.*",), ignored=LENGTH_KEYS)
     if not changes and (longer := differences(trained, config)):
-        # T5, for one, has no weight that depends on its lengths.
-        before, after = (variable_shapes(each.network(2, 2)) for each in (trained, config))
-        changes = [] if before == after else [*longer, "init_from can extend it"]
+        changes = [] if _can_grow(trained, config) else [*longer, "init_from can extend it"]
     if changes:
         raise UserError(f"that would change the trained model: {'; '.join(changes)}")
     return config, asked.limits
+
+
+def _can_grow(trained: Config, asked: Config) -> bool:
+    """Whether the trained weights mean the same at the greater lengths, as T5's do."""
+    model = trained.model
+    grown = [s for s in trained.architecture.sides if asked.model.length(s) > model.length(s)]
+    if all(map(model.is_length_free, grown)):
+        return True
+    # A built-in variant's weights may have room to spare. A plugin's shapes prove nothing.
+    parts = {
+        part for side in grown for name in model.variants(side) for part in parse_variant(name)
+    }
+    before, after = (variable_shapes(unscanned(each.network(2, 2))) for each in (trained, asked))
+    return before == after and all(VARIANTS[part] in BUILT_IN for part in parts)
 
 
 def with_one_length(config: Config, overrides: Layer) -> Layer:

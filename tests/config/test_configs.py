@@ -217,3 +217,23 @@ def test_a_variants_own_options_are_hashable_and_recorded(monkeypatch):
     assert saved.options == {"scale": "2"} and hash(saved) == hash(config.model)
     other = read_config("demo", ["model.attention=scaled", "model.options.scale=3"])
     assert differences(config, other) == ["model.options.scale was 2 and is now 3"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "opens"),
+    [("local_random", True), ("factorized_dense", True), ("random", False), ("mine", False)],
+)
+def test_a_model_opens_at_a_greater_length_only_if_its_weights_allow(variant, opens, monkeypatch):
+    class Mine(VARIANTS["dot_product"]):
+        tied_to_length = True
+
+    monkeypatch.setitem(VARIANTS, "mine", Mine)
+    saved = open_model(FIXTURES / "format_1" / "export")
+    keys = {"max_length": 15, "max_target_length": 15, "position_embedding": "none"}
+    saved.record["config"]["model"] |= keys | {"decoder_attention": [variant]}
+    longer = {"model.max_length": "16", "model.scan": "true"}
+    if opens:
+        assert config_to_open(saved, longer)[1].target == 16
+    else:
+        with pytest.raises(UserError, match="max_length was 15 and is now 16"):
+            config_to_open(saved, longer)
