@@ -19,7 +19,9 @@ import click
 from synth_flax.attention import attend
 from synth_flax.cli.main import main
 from synth_flax.experiment import checking, kernel_check
+from synth_flax.parallel import agreement
 
+agreement.SECONDS_TO_LEAVE = 3600  # A command that fails would end the process.
 checking.VARIANTS, kernel_check.MASKS = [], ["causal"]
 right = attend.attend
 if "parallel.process_id=1" in sys.argv:
