@@ -24,7 +24,7 @@ def default_kernel(length: int) -> Literal["pallas", "xla"]:
     """What `auto` means. It means cuDNN only once `kernel_check.checked_kernel` has tried that."""
     on_tpu = mesh_axes.target_platform() == "tpu" and length >= TPU_LANES
     # Pallas refuses the precision `high`, so XLA runs whatever asks for more than the default.
-    as_precise = jax.config.jax_default_matmul_precision in (None, "default", "bfloat16")
+    as_precise = jax.default_matmul_precision.value in (None, "default", "bfloat16")
     return "pallas" if on_tpu and as_precise and mesh_axes.devices_are_known() else "xla"
 
 

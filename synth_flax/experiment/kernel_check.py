@@ -194,7 +194,8 @@ def _judge(
         times.append(min(_seconds(program, arguments) for _ in range(TIMED_RUNS)))
     if not errors:
         return None
-    return KernelResult(trials[0].variant, kernel, fault, *np.max(errors, 0).tolist(), times[0])
+    value_error, gradient_error = np.max(errors, 0).tolist()
+    return KernelResult(trials[0].variant, kernel, fault, value_error, gradient_error, times[0])
 
 
 def _error(found: Any, expected: Any) -> float:
@@ -202,7 +203,7 @@ def _error(found: Any, expected: Any) -> float:
 
     def relative(ours: jax.Array, theirs: jax.Array) -> float:
         difference = np.asarray(ours, np.float32) - np.asarray(theirs)
-        error = float(np.linalg.norm(difference) / max(np.linalg.norm(theirs), 1))
+        error = float(np.linalg.norm(difference)) / max(float(np.linalg.norm(theirs)), 1)
         return error if np.isfinite(error) else np.inf
 
     return max(jax.tree.leaves(jax.tree.map(relative, found, expected)))
