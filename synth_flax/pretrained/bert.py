@@ -114,6 +114,10 @@ class Bert(Family):
         config = super().config_of(model, task, pad_id)
         return config | {"type_vocab_size": 1} if config.get("type_vocab_size") == 0 else config
 
+    @property
+    def has_separator(self) -> bool:
+        return self.model_type == "bert" and self.config["type_vocab_size"] > 1
+
     def labels(self) -> list[str]:
         if self.task != CLASSIFICATION:
             return []
@@ -187,7 +191,6 @@ class Roberta(Bert):
     def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
         return super().config_of(model, task, pad_id) | {
             "hidden_act": "gelu" if task == MASKED else ACTIVATIONS[model.activation],
-            "type_vocab_size": 1,
             "pad_token_id": pad_id,
             "max_position_embeddings": model.max_length + pad_id + 1,
         }

@@ -163,6 +163,11 @@ class Family(abc.ABC):
     def tensors(self, model: ModelConfig) -> Iterator[Tensor]:
         """All of them. That for `OUTPUTS` is there even if the model ties it."""
 
+    @property
+    def has_separator(self) -> bool:
+        """Whether the tokens after the tokenizer's end token have the second token type."""
+        return False
+
     def labels(self) -> list[str]:
         return []
 

@@ -62,7 +62,7 @@ def import_model(name: str, folder: epath.Path, config: Mapping[str, Any]) -> Na
     tokenizer = _tokenizer(folder, family, defaults)
     keys = family.model_keys | {"embedding_rows": family.config["vocab_size"]}
     keys["tie_embeddings"] = stored.is_tied(ModelConfig(**keys))
-    if keys.get("token_types", 0) > 1:
+    if family.has_separator:
         keys["separator_id"] = tokenizer.eos_id
     settings: Json = {
         "task": family.task,

@@ -94,7 +94,7 @@ def write_transformers(
     if labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: number for number, label in enumerate(labels)}
-    if model.token_types > 1:
+    if family.has_separator:
         settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     if "decoder" not in network.sides:
         settings["model_max_length"] = model.max_length
@@ -158,6 +158,8 @@ def _candidate(kind: type[Family], network: Network, definition: Json, pad_id: i
     obstacles = [
         f"model.{key}={needed[key]} (it is {ours[key]})" for key in differing if key not in zeros
     ]
+    if family.has_separator != (model.separator_id is not None):
+        obstacles.append(f"model.separator_id {'set' if family.has_separator else 'unset'}")
     if kind.overrules_tokenizer_class:
         rebuilt = CLASSES[kind.tokenizer_class].steps({})
         if any(definition.get(step) != rebuilt[step] for step in rebuilt):

@@ -69,6 +69,7 @@ def test_an_imported_model_comes_back_unchanged(name, tmp_path):
     before = opened(FOLDERS / name)
     after = opened(written(before, tmp_path / "out"))
     assert (after.network, after.labels) == (before.network, before.labels)
+    assert model_type(tmp_path / "out") == model_type(FOLDERS / name)
     assert after.tokenizer.end_ids == before.tokenizer.end_ids
     jax.tree.map(np.testing.assert_array_equal, after.variables, before.variables)
     if name in REFERENCES:
