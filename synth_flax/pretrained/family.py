@@ -128,8 +128,9 @@ class Family(abc.ABC):
         for key, value in self.fixed.items():
             if config.get(key) not in (None, value):
                 raise self.unsupported(key)
-        self.architecture, *others = config.get("architectures") or [*self.architectures][:1]
-        if not {self.architecture, *others} <= self.architectures.keys():
+        stated: list[str] = config.get("architectures") or [*self.architectures]
+        self.architecture = stated[0]
+        if not set(stated) <= self.architectures.keys():
             raise self.unsupported("architectures")
         self.task = self.architectures[self.architecture]
         self.model_keys = self._read_keys()

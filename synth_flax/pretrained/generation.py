@@ -40,7 +40,7 @@ def read_generation(folder: epath.Path, family: Family) -> Json:
 
 def decode_keys(generation: Json, family: Family) -> Json:
     """What we cannot honour goes under `unsupported`, so that only generating is refused."""
-    keys = {
+    keys: Json = {
         key: generation[key]
         for key in ("max_new_tokens", "repetition_penalty")
         if key in generation

@@ -190,7 +190,7 @@ class TokenizerFiles:
 
         if self.class_name == "RobertaTokenizer":
             cls, sep = tokens("cls", "sep")
-            step = {"type": "RobertaProcessing", "cls": cls, "sep": sep}
+            step: Json = {"type": "RobertaProcessing", "cls": cls, "sep": sep}
             step |= {"trim_offsets": True, "add_prefix_space": False}
         elif self.class_name.endswith("BertTokenizer"):
             step = framing(tokens("cls"), tokens("sep"))

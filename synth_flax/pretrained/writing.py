@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax.traverse_util import flatten_dict
@@ -126,7 +127,7 @@ def _with_constants_folded(network: Network, parameters: Parameters) -> tuple[Ne
     if model.position_embedding == "sinusoidal":
         changes["position_embedding"] = "learned"
         for side in network.sides:
-            positions = np.arange(model.length(side))
+            positions = jnp.arange(model.length(side))
             parameters[f"{side}/positions"] = sinusoids(positions, model.width)
     return network.clone(config=dataclasses.replace(model, **changes)), parameters
 
@@ -151,7 +152,8 @@ def _candidate(kind: type[Family], network: Network, definition: Json, pad_id: i
     family = kind("the exported config", config)
     if model.width % model.num_heads and family.task != TRANSLATION:
         return _Candidate(family, config, model, ["model.num_heads to divide model.width"], 0)
-    theirs = ModelConfig(**family.model_keys | {"tie_embeddings": model.tie_embeddings})
+    theirs = ModelConfig(**family.model_keys)
+    theirs = dataclasses.replace(theirs, tie_embeddings=model.tie_embeddings)
     ours, needed = (_what_matters(network, each) for each in (model, theirs))
     differing = [key for key in ours if key in needed and ours[key] != needed[key]]
     zeros = [key for key in differing if key in _MAY_BE_ZERO and not ours[key]]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+import synth_flax
 from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.decoding.sampling import DecodeConfig
 from synth_flax.errors import UserError
@@ -104,6 +105,22 @@ def test_the_key_that_prevents_it_is_named(kind, keys, message, tmp_path):
     with pytest.raises(UserError, match=message):
         write_transformers(epath.Path(tmp_path), *own_model(kind, keys))
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.usefixtures("devices")
+def test_a_masked_language_model_is_fine_tuned_as_a_classifier_and_served(tmp_path):
+    rows = [{"text": "the cat", "label": "no"}, {"text": "walks", "label": "yes"}] * 4
+    overrides = [f"init_from={FOLDERS / 'tiny_bert_masked'}", f"workdir={tmp_path / 'run'}"]
+    overrides += ["task=classification", "lora.rank=2", "model.param_dtype=bfloat16"]
+    overrides += ["train.steps=20", "train.batch_size=8", "optimizer.learning_rate=0.03"]
+    model = synth_flax.train("fine_tune", overrides, train_data=rows, eval_data=rows)
+    model.save(tmp_path / "out", format="transformers")
+    assert model_type(tmp_path / "out") == "bert"
+    served, texts = opened(tmp_path / "out"), ["the cat", "walks"]
+    ids = [[*served.tokenizer.begin(x), 3] for x in served.tokenizer.encode(texts)]
+    probabilities = np.exp(log_probs(served, ids)[:, 0])
+    assert [served.labels[i] for i in probabilities.argmax(1)] == ["no", "yes"]
+    np.testing.assert_allclose(probabilities, model.probabilities(texts), atol=0.02)
 
 
 @pytest.mark.real
