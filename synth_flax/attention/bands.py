@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import Operands, feature_logits
+from synth_flax.attention.operands import Operands, feature_logits, sum_over_queries
 from synth_flax.attention.tile_softmax import PerExampleSoftmax, SharedSoftmax
 from synth_flax.attention.tiles import Span, Tile
 
@@ -96,7 +96,12 @@ def _backward(
             logits = tile.with_table(features, operands.table) + by_distance
             weighted = softmax(tile, logits, inputs.values, inputs.dropout)
             d_logits, d_value = weighted.gradients(output, d_output)
-            d_query, d_key = pull_back(_sum_to(d_logits, features.shape))
+            d_features = _sum_to(d_logits, features.shape)
+            d_query, d_key = pull_back(d_features)
+            if [len(term) for term in d_key] == [1]:
+                d_key = (
+                    (_key_gradient(d_features, tile.features(operands)[0][0][0], d_key[0][0]),),
+                )
             d_keys, d_values = jax.tree.map(_add_to_first, (d_keys, d_values), (d_key, d_value))
             d_table = None if d_table is None else tile.write_table(d_table, d_logits)
             d_own = pull_back_distances(_sum_to(d_logits, by_distance.shape))
@@ -168,6 +173,16 @@ def _own_inputs(heads: Span, inputs: _Inputs) -> tuple[Operands, jax.Array]:
         heads.read((operands.queries, operands.keys, inputs.values))
     )
     return operands._replace(queries=queries, keys=keys), values
+
+
+def _key_gradient(d_logits: jax.Array, query: jax.Array, like: jax.Array) -> jax.Array:
+    """That of a single dot product, in a quicker form than JAX derives."""
+    query = jnp.broadcast_to(query, (len(d_logits), *query.shape[1:]))
+    if len(like) == 1:  # The examples share their keys, so they count as more queries.
+        d_logits, query = (
+            x.swapaxes(0, 1).reshape(1, x.shape[1], -1, x.shape[3]) for x in (d_logits, query)
+        )
+    return sum_over_queries(d_logits.astype(query.dtype), query)
 
 
 def _add_to_first(total: jax.Array, part: jax.Array) -> jax.Array:

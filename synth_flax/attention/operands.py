@@ -47,6 +47,16 @@ def matmul(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, first, second, preferred_element_type=jnp.float32)
 
 
+def sum_over_queries(tile_BxHxQxK: jax.Array, rows_BxHxQxF: jax.Array) -> jax.Array:
+    """`tile.T @ rows`, as the gradients of keys and values are."""
+    if mesh_axes.target_platform() != "cpu":
+        return matmul("bhqk,bhqf->bhkf", tile_BxHxQxK, rows_BxHxQxF)
+    # A CPU would transpose the tile, which is much larger than the rows and the result.
+    hold = jax.lax.optimization_barrier
+    product = matmul("bhfq,bhqk->bhfk", hold(rows_BxHxQxF.swapaxes(2, 3)), tile_BxHxQxK)
+    return hold(product).swapaxes(2, 3)
+
+
 def feature_logits(queries: Sides, keys: Sides) -> jax.Array:
     """Multiplies the terms out, to a float32 array that broadcasts to `[B, H, Q, K]`."""
 

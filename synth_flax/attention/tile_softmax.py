@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import matmul
+from synth_flax.attention.operands import matmul, sum_over_queries
 from synth_flax.attention.tiles import Span, Tile, exponentials
 
 # A total is about 1 or more, unless huge logits round so that all of them fall below their peak.
@@ -46,7 +46,7 @@ class PerExampleSoftmax:
         d_totals = (d_sums.astype(jnp.float32) * output).sum(-1, keepdims=True)
         d_weights = matmul("bhqd,bhkd->bhqk", d_sums, self.values)
         d_logits = self.exponentials * (d_weights * self.kept - d_totals)
-        return d_logits, matmul("bhqk,bhqd->bhkd", self.weights, d_sums)
+        return d_logits, sum_over_queries(self.weights, d_sums)
 
 
 class SharedSoftmax:
