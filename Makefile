@@ -21,7 +21,9 @@ demo: $(VENV)/.installed
 	$(SYNTH_FLAX) train demo
 	$(SYNTH_FLAX) generate runs/demo --prompt "The value of "
 
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# The tests' time goes on compiling, so they keep every program that they compile.
+PYTEST := JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/compiled \
+  JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 $(BIN)/pytest -q -n 2 --dist loadfile
 # XLA's older CPU emitters compile a quarter faster. The kernels are tested on those that users get.
 QUICK := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 

@@ -1,4 +1,4 @@
-# A language model of about 1B parameters on C4, for a TPU pod. The data is read from the
+# A language model of about 1B parameters for a TPU pod, on a prepared TFDS copy of C4.
 # Hugging Face Hub; docs/data.md says how to tokenise it beforehand, or to use a TFDS copy.
 model:
   size: xl
@@ -11,8 +11,8 @@ tokenizer:
   kind: sentencepiece
   vocab_size: 32000
 data:
-  train: hf:allenai/c4/en/c4-train.*.json.gz
-  eval: hf:allenai/c4/en/c4-validation.00000-of-00008.json.gz
+  train: tfds:c4/en:train
+  eval: tfds:c4/en:validation
   eval_limit: 4096
 train:
   steps: 100_000

@@ -1,5 +1,5 @@
-# pod_1b at length 8,192, with one global layer in four and no weight tied to a position.
-extends: pod_1b
+# pod_1b_hub at length 8,192, with one global layer in four and no weight tied to a position.
+extends: pod_1b_hub
 model:
   attention: [local_random, local_random, local_random, dot_product]
   position_embedding: rotary

@@ -74,10 +74,13 @@ def train(
     from synth_flax.config.yaml_files import to_overrides
     from synth_flax.experiment import trainer
 
+    callbacks = (callbacks,) if callable(callbacks) else tuple(callbacks)
+    if not all(map(callable, callbacks)):
+        raise UserError(f"callbacks must be functions that take a logged row, not {callbacks!r}")
     given = {"train": train_data, "eval": eval_data}
     in_memory = {split: rows for split, rows in given.items() if rows is not None}
     run = _config_with_rows(config, overrides, in_memory)
-    trainer.train(run, tuple(callbacks))
+    trainer.train(run, callbacks)
     # A saved model forgets how it was spread over devices, but these are the same devices.
     return load(run.workdir, to_overrides(select(flat_record(run), MACHINE_KEYS)))
 

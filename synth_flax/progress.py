@@ -16,7 +16,8 @@ def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
         return tqdm(items, **options)
     delay = 0 if options.get("leave", True) else SECONDS_BETWEEN_LINES
     plain = {"ncols": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1, "delay": delay}
-    return _Lines(items, **options | plain)
+    arguments: dict[str, Any] = {"iterable": items, **options, **plain}
+    return _Lines(**arguments)
 
 
 class _Lines(tqdm):

@@ -43,7 +43,8 @@ def check_variant(name: str, *, skip: Collection[str] = (), **arguments: Any) ->
         require_known("property", each, _CHECKS)
     broken: dict[str, str] = {}
     for causal in [arguments["causal"]] if "causal" in arguments else [True, False]:
-        layer = SynthesizerAttention(name, **_LAYER | arguments | {"causal": causal}, parent=None)
+        settings: dict[str, Any] = _LAYER | arguments | {"causal": causal}
+        layer = SynthesizerAttention(name, **settings, parent=None)
         case = _Case(layer)
         for label, check in _CHECKS.items():
             if label in {*skipped, *broken} or (label in _ONLY_CAUSAL and not causal):

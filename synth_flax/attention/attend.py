@@ -1,5 +1,6 @@
 """Picks the cheapest exact way to apply described logits."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -45,6 +46,11 @@ def attend(
     batch, groups, length, _ = values_BxGxLxD.shape
     if kernel == "auto":
         kernel = flash.default_kernel(length)
+    local = logits.local
+    if local and local.band is None and length <= (mask.window or 0) and dropout is None:
+        # This window hides nothing, and the global paths hold only a tile at a time.
+        logits = dataclasses.replace(logits, terms=local.terms, local=None)
+        mask = dataclasses.replace(mask, window=None, sinks=0)
     is_shared = logits.ignores_input and mask.starts is None
 
     def run(

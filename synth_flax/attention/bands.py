@@ -96,7 +96,7 @@ def _backward(
             logits = tile.with_table(features, operands.table) + by_distance
             weighted = softmax(tile, logits, inputs.values, inputs.dropout)
             d_logits, d_value = weighted.gradients(output, d_output)
-            d_features = _sum_to(d_logits, features.shape)
+            d_features = _sum_to(d_logits, features)
             d_query, d_key = pull_back(d_features)
             if [len(term) for term in d_key] == [1]:
                 d_key = (
@@ -104,7 +104,7 @@ def _backward(
                 )
             d_keys, d_values = jax.tree.map(_add_to_first, (d_keys, d_values), (d_key, d_value))
             d_table = None if d_table is None else tile.write_table(d_table, d_logits)
-            d_own = pull_back_distances(_sum_to(d_logits, by_distance.shape))
+            d_own = pull_back_distances(_sum_to(d_logits, by_distance))
             d_by_distance = jax.tree.map(jnp.add, d_by_distance, list(d_own))
             d_queries = tile.queries.write(d_queries, d_query)
             return Operands(d_queries, d_keys, d_table, *d_by_distance), d_values
@@ -189,5 +189,6 @@ def _add_to_first(total: jax.Array, part: jax.Array) -> jax.Array:
     return total + jnp.pad(part, ((0, 0), (0, 0), (0, total.shape[2] - part.shape[2]), (0, 0)))
 
 
-def _sum_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return array.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+def _sum_to(array: jax.Array, like: jax.Array) -> jax.Array:
+    axes = [axis for axis, size in enumerate(like.shape) if size == 1]
+    return array.sum(axes, like.dtype, keepdims=True)

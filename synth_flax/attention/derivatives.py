@@ -69,8 +69,8 @@ def _bind(rules: _Rules, first: Any, second: Any, like: Any) -> Any:
     leaves, tree = jax.tree.flatten((first, second))
     results, result_tree = jax.tree.flatten(like)
     types = tuple(jax.typeof(result) for result in results)
-    return result_tree.unflatten(
-        _p.bind(*leaves, rules=rules, trees=(tree, result_tree), types=types)
+    return jax.tree.unflatten(
+        result_tree, _p.bind(*leaves, rules=rules, trees=(tree, result_tree), types=types)
     )
 
 
@@ -103,7 +103,7 @@ def _batch(
 ) -> Any:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     leaves = jax.vmap(lambda *leaves: leaves, tuple(axes), axis_size=size)(*leaves)
-    mapped = _Rules(*(rule and jax.vmap(rule) for rule in rules))
+    mapped = jax.tree.map(jax.vmap, rules)
     types = tuple(jax.core.ShapedArray((size, *each.shape), each.dtype) for each in types)
     return _p.bind(*leaves, rules=mapped, trees=trees, types=types), [0] * len(types)
 

@@ -31,7 +31,7 @@ def attend_locally(
     dropout_HxLxS: jax.Array | None,
     plainly: bool = False,
 ) -> jax.Array:
-    """`offsets` is a position bias, `[1, H, 1, 2N - 1]`. `plainly` uses no hand-written gradient."""
+    """`offsets` is a position bias, `[1, H, 1, 2N - 1]`. `plainly` avoids our own gradients."""
     length = values_BxGxLxD.shape[2]
     logits = _joined(as_band(local, mask, length, plainly))
     reach, sinks = Reach.of(local.window, length, mask.causal), min(local.sinks, length)
@@ -60,7 +60,7 @@ def attend_locally(
         sums = shared_band_mix(reach, weights[0, :, 0, : reach.span], seen)
         return add_sinks(sums, weights * visible[:, None]) / jnp.where(totals == 0, 1, totals)
 
-    # On a CPU, weights of their own for every query cost no more than the copies that sharing needs.
+    # On a CPU, a row of weights for every query costs less than the copies that sharing needs.
     shareable = logits.shape[::2] == (1, 1) and mask.starts is None and dropout_HxLxS is None
     if plainly or not shareable or mesh_axes.target_platform() == "cpu":
         return query_by_query().astype(values.dtype)
@@ -78,7 +78,9 @@ def as_band(local: Local, mask: Mask, length: int, plainly: bool) -> Local:
         near = band_dot(reach, plainly, query, key)
         if not sinks:
             return near
-        far = (query[:, :, :, None].astype(jnp.float32) * _of_sinks(key, mask, sinks)).sum(-1)
+        far = (query[:, :, :, None].astype(jnp.float32) * _of_sinks(key, mask, sinks)).sum(
+            -1, jnp.float32
+        )
         return jnp.concatenate([near, far], axis=-1)
 
     parts = [functools.reduce(operator.mul, map(factor, term)) for term in local.terms]

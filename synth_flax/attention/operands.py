@@ -74,7 +74,7 @@ def feature_logits(queries: Sides, keys: Sides) -> jax.Array:
         return matmul("bhqf,bhkf->bhqk", query, key)
 
     terms = [functools.reduce(operator.mul, term) for term in jax.tree.map(factor, queries, keys)]
-    return functools.reduce(operator.add, terms) if terms else jnp.zeros((1, 1, 1, 1))
+    return functools.reduce(operator.add, terms) if terms else jnp.zeros((1, 1, 1, 1), jnp.float32)
 
 
 def by_group(array_BxHxQxF: jax.Array, groups: int) -> jax.Array:

@@ -129,11 +129,11 @@ class Tile(NamedTuple):
         if self.mask.positions is not None:
             return table.at[self._entries(table, self.mask.positions)].add(part_BxHxQxK)
         corner = (self._heads(len(table)).start, self.queries.start, self.keys.start)
-        return jax.lax.dynamic_update_slice(table, part_BxHxQxK.sum(0), corner)
+        return jax.lax.dynamic_update_slice(table, part_BxHxQxK.sum(0, table.dtype), corner)
 
     def by_distance(self, offsets: jax.Array | None, local: Local | None) -> jax.Array:
         """The logits that depend on distance, which packing does not change within a segment."""
-        queries, keys, logits = self.queries, self.keys, jnp.zeros((1, 1, 1, 1))
+        queries, keys, logits = self.queries, self.keys, jnp.zeros((1, 1, 1, 1), jnp.float32)
         if offsets is not None:
             first = offsets.shape[-1] // 2 + keys.start - (queries.start + queries.size - 1)
             reached = Span(first, queries.size + keys.size - 1).read(self._own(offsets), 3)

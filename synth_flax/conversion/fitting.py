@@ -110,9 +110,7 @@ class LayerFit:
     def _grown_past(self, x_BxLxW: jax.Array, own: Flat) -> Flat:
         """Fills the positions that the text never reached, as if the layer had been extended."""
         mixture = self.student.mixture
-        options = Options(mixture.options)
-        for part in mixture.parts.values():
-            options.update(part.fixed_options())
+        options = Options(mixture.options, **mixture.fixed_options)
         reached = dataclasses.replace(mixture.spec, length_limit=x_BxLxW.shape[1])
         init = mixture.clone(spec=reached, options=options).init
         shapes = flatten_dict(jax.eval_shape(init, jax.random.key(0), x_BxLxW))

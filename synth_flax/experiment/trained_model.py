@@ -10,7 +10,7 @@ from typing import Any, get_args
 import jax
 import numpy as np
 
-from synth_flax.config.building import config_to_open
+from synth_flax.config.building import LENGTH_KEYS, config_to_open
 from synth_flax.config.records import saved_config
 from synth_flax.config.run import Config
 from synth_flax.config.schema import from_mapping
@@ -56,7 +56,7 @@ def load(model: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Train
     def read(saved: SavedModel) -> TrainedModel:
         config, limits = config_to_open(saved, layer)
         join_hosts(config.parallel)
-        return TrainedModel(saved, config, limits)
+        return TrainedModel(saved, config, limits, capped=not layer.keys().isdisjoint(LENGTH_KEYS))
 
     return newest_whole(open_model(model), read)[1]
 
@@ -73,7 +73,9 @@ class TrainedModel:
         base_model: the model on the Hugging Face Hub that it descends from, or None.
     """
 
-    def __init__(self, saved: SavedModel, config: Config, limits: Shape) -> None:
+    def __init__(self, saved: SavedModel, config: Config, limits: Shape, capped: bool) -> None:
+        """`capped` holds even a model that takes any length to the `limits`."""
+        self._capped = capped
         self.config, self.step, self.limits = config, saved.step, limits
         self._saved, self.base_model = saved, saved.lineage.get("base_model")
         tokenizer, self.labels = saved_vocabulary(saved)
@@ -105,6 +107,8 @@ class TrainedModel:
         `valid` is false where `ids` is padding, which goes on the right.
         """
         batch = jax.device_get(outputs.batch_of_ids(self.network, ids, target_ids, valid))
+        if valid is not None and (np.diff(np.asarray(valid, bool).astype(int)) > 0).any():
+            raise UserError("padding goes on the right, but a row of valid has a token after it")
         size = self.network.vocab_size
         if any(array.min() < 0 or array.max() >= size for array in batch.values()):
             raise UserError(f"token ids must be from 0 to {size - 1}")
@@ -242,7 +246,7 @@ class TrainedModel:
         """With `any_length`, a side that has no weight tied to position has no limit."""
         source, limits = task_sources(self.config)[0], self.limits
         # A classifier reads what it was trained to read, and no more.
-        if any_length and not self.labels:
+        if any_length and not (self.labels or self._capped):
             free = [side for side in self.network.sides if self.config.model.is_length_free(side)]
             limits = Shape(
                 sys.maxsize if "encoder" in free else limits.source,

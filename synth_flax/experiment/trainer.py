@@ -210,8 +210,10 @@ class Trainer:
             if self.start:
                 resumed, state = newest_whole(self.start, self._restore)
             else:
-                state = self._create(self.origin and self.origin.variables(self.mesh, seed))
-            teacher = self.teacher and self.teacher.variables(self.mesh, seed)
+                state = self._create(
+                    self.origin.variables(self.mesh, seed) if self.origin else None
+                )
+            teacher = self.teacher.variables(self.mesh, seed) if self.teacher else None
         return resumed, dataclasses.replace(state, teacher=teacher)
 
     def _restore(self, checkpoint: Checkpoint) -> TrainState:

@@ -147,7 +147,8 @@ class PromptEncoder:
         if long and not self.may_cut:
             raise UserError(
                 f"{kind} {long[0] + 1} has {len(encoded[long[0]])} tokens, and the model takes "
-                f"{limit}; shorten it, or set decode.long_prompt=window"
+                f"{limit}; shorten it, or set decode.long_prompt=window. A model with no weight "
+                "tied to position also takes a greater model.max_length"
             )
         if long:
             log.warning(f"{len(long)} of {len(encoded)} {kind}s were cut to {limit} tokens")

@@ -189,8 +189,7 @@ class ModelConfig:
         fixed: dict[str, Any] = {}
         for side in reversed(sides):
             for variant in set(self.variants(side)):
-                for part in self.mixture(side, variant).parts.values():
-                    fixed |= part.fixed_options()
+                fixed |= self.mixture(side, variant).fixed_options
         return dataclasses.replace(self, **{k: v for k, v in fixed.items() if k in NAMED_OPTIONS})
 
     def variants(self, side: Side) -> tuple[str, ...]:

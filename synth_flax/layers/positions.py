@@ -40,7 +40,7 @@ class PositionBias(nn.Module):
             return Logits(offsets=jnp.asarray(-slopes[:, None] * np.abs(offsets), jnp.float32))
         shape = (self.num_heads, RELATIVE_BUCKETS)
         table = self.param(TABLE, nn.initializers.normal(TABLE_STDDEV), shape)
-        return Logits(offsets=table[:, relative_buckets(offsets, self.causal)])
+        return Logits(offsets=table[:, relative_buckets(offsets, self.causal)].astype(jnp.float32))
 
 
 def relative_buckets(offsets: np.ndarray, causal: bool) -> np.ndarray:

@@ -292,7 +292,10 @@ class SynthesizerAttention(nn.Module):
         slots: int,
     ) -> Cache:
         if mask.window is None and slots < x.shape[1]:
-            raise UserError(f"a cache for {x.shape[1]} tokens needs at least as many slots")
+            raise UserError(
+                f"a cache for {x.shape[1]} tokens needs at least as many slots; "
+                "give the layer max_length, or give prefill slots"
+            )
         if mask.window is None and slots > (self.max_length or slots):
             raise UserError(f"a cache of {slots} slots exceeds max_length {self.max_length}")
         if mixture.is_tokenwise:

@@ -89,7 +89,8 @@ def software() -> dict[str, str]:
 
 def differences(facts_by_host: list[dict[str, Any]]) -> list[str]:
     """Each key that differs, with the first host on which it does."""
-    lead, found = facts_by_host[0], {}
+    lead = facts_by_host[0]
+    found: dict[str, str] = {}
     for host, facts in enumerate(facts_by_host):
         for key in lead | facts:
             own, leads = (json.dumps(each.get(key), ensure_ascii=False) for each in (facts, lead))

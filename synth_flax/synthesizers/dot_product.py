@@ -11,6 +11,7 @@ class DotProduct(Synthesizer):
     """The Transformer: queries times keys."""
 
     tied_to_length = False
+    takes_weights_of = ("local_dot_product",)
 
     @nn.compact
     def __call__(self, x_BxLxW: jax.Array) -> Logits:

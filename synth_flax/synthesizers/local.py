@@ -55,16 +55,20 @@ class LocalRandom(LocalSynthesizer):
         return (TABLE,)
 
     def from_mean_attention(self, logits_HxLxL: jax.Array, weights: Weights) -> Weights:
-        attention = np.exp(np.asarray(logits_HxLxL))
-        queries, keys = np.indices(attention.shape[1:])
+        logits = np.asarray(logits_HxLxL)
+        queries, keys = np.indices(logits.shape[1:])
         distances, is_sink = queries - keys, keys < self.sinks
-        is_far = (distances if self.spec.causal else abs(distances)) >= self.window
+        beyond = (distances if self.spec.causal else abs(distances)) - self.window
         entries = [(distances == d) & ~is_sink for d in range(self.window - self.span, self.window)]
-        entries += [(keys == sink) & is_far for sink in range(self.sinks)]
+        # Farther out, a sink's weight is too small to tell from a position bias's rounding.
+        entries += [(keys == sink) & (beyond >= 0) & (beyond < 8) for sink in range(self.sinks)]
         # A distance that the sample never reached gets the least weight that it showed.
-        least = attention.min((1, 2))
-        means = [attention[:, pairs].mean(1) if pairs.any() else least for pairs in entries]
-        return {TABLE: jnp.log(jnp.stack(means, axis=1))}
+        least = logits.min((1, 2))
+        means = [
+            np.logaddexp.reduce(logits[:, p], 1) - np.log(p.sum()) if p.any() else least
+            for p in entries
+        ]
+        return {TABLE: jnp.stack(means, axis=1).astype(jnp.float32)}
 
 
 class LocalDense(LocalSynthesizer):

@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -67,11 +67,6 @@ def register_variant(name: str, variant: type[Synthesizer]) -> None:
     for field in dataclasses.fields(variant):
         if field.name != "spec" and field.default is field.default_factory is dataclasses.MISSING:
             raise UserError(f"{variant.__name__}'s option {field.name} needs a default")
-        if field.default != (shared := _NAMED_DEFAULTS.get(field.name, field.default)):
-            raise UserError(
-                f"{variant.__name__}'s option {field.name} is set by the layer's argument of that "
-                f"name, whose default is {shared}; give it that default, or another name"
-            )
     VARIANTS[name] = variant
     if earlier is not variant:
         jax.clear_caches()  # Compiled programs know a variant only by its name.
@@ -93,14 +88,27 @@ def is_tied_to_length(variant: str) -> bool:
 
 def gather_options(owner: Any, prefix: str = "") -> Options:
     """Those of a layer or a config: its `options`, and the built-in ones that it has by name."""
-    known = {name for variant in VARIANTS.values() for name in option_names(variant)}
+    known = {name for variant in VARIANTS.values() for name in _own_options(variant)}
     for name in owner.options:
-        if name in NAMED_OPTIONS:
+        if name in NAMED_OPTIONS and name not in known:
             raise UserError(f"set {prefix}{name} itself, and not in {prefix}options")
-        require_known(f"option in {prefix}options", name, sorted(known))
-        if not isinstance(owner.options[name], Hashable):
-            raise UserError(f"option {name} must be hashable: a number, a string or a tuple")
-    return Options({name: getattr(owner, name) for name in NAMED_OPTIONS}, **owner.options)
+        require_known(f"option in {prefix}options", name, sorted(known or NAMED_OPTIONS))
+    named = {name: getattr(owner, name) for name in NAMED_OPTIONS}
+    return Options(named | {f"options.{name}": value for name, value in owner.options.items()})
+
+
+def _own_options(variant: type[Synthesizer]) -> list[str]:
+    """All but the fields that have a built-in option's name and default, and so follow it."""
+    defaults = {field.name: field.default for field in dataclasses.fields(variant)}
+    follows = [
+        name for name, default in _NAMED_DEFAULTS.items() if defaults.get(name, ...) == default
+    ]
+    return [name for name in option_names(variant) if name not in follows]
+
+
+def option_key(variant: type[Synthesizer], name: str) -> str:
+    """What sets a variant's option: an argument of the layer, or a key under `model`."""
+    return f"options.{name}" if name in _own_options(variant) else name
 
 
 class Mixture(nn.Module):
@@ -139,6 +147,16 @@ class Mixture(nn.Module):
         return local[0] if len(local) == len(self.parts) else None
 
     @property
+    def fixed_options(self) -> dict[str, Any]:
+        """What its parts' trained weights depend on, by the keys of `options`."""
+        parts = self.parts.values()
+        return {
+            option_key(type(p), name): value
+            for p in parts
+            for name, value in p.fixed_options().items()
+        }
+
+    @property
     def is_tokenwise(self) -> bool:
         """Whether decoding can describe each new token's logits from that token alone."""
         return all(traits.tokenwise for traits in self._traits().values())
@@ -166,8 +184,9 @@ class Mixture(nn.Module):
     @nn.nowrap
     def _part(self, part: str, **placement: Any) -> Synthesizer:
         variant = VARIANTS[part]
-        given = [name for name in option_names(variant) if name in self.options]
-        own = {name: _typed(variant, name, self.options[name]) for name in given}
+        keys = {name: option_key(variant, name) for name in option_names(variant)}
+        given = {name: self.options[key] for name, key in keys.items() if key in self.options}
+        own = {name: _typed(variant, name, value) for name, value in given.items()}
         return variant(self.spec, **own, **placement)
 
 

@@ -16,7 +16,7 @@ from synth_flax.models.networks import Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
 from synth_flax.models.shapes import unscanned, variable_shapes
 from synth_flax.synthesizers.base import resize_rows
-from synth_flax.synthesizers.registry import NAMED_OPTIONS, Mixture
+from synth_flax.synthesizers.registry import Mixture, option_key
 
 # One layer's `Mixture`, by paths such as `("params", "random", "table")`.
 Flat = dict[Path, jax.Array]
@@ -198,7 +198,7 @@ class Transfer:
         for name in before.keys() & after.keys():
             was, now = before[name].fixed_options(), after[name].fixed_options()
             for option in (option for option in was if was[option] != now[option]):
-                key = f"model.{option}" if option in NAMED_OPTIONS else f"model.options.{option}"
+                key = f"model.{option_key(type(after[name]), option)}"
                 raise UserError(f"in {layer}, {key} was {was[option]} and is now {now[option]}")
 
 

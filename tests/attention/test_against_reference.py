@@ -1,5 +1,6 @@
 """Values and gradients of every variant, on every path."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -110,3 +111,14 @@ def test_grouped_heads_with_rotation_and_norms(name, path, masks, groups):
     modern = {"rotary": True, "query_key_norm": True, "query_key_value_bias": True, "head_dim": 5}
     layer = make_layer(name, causal=True, num_heads=4, num_kv_heads=groups, **modern)
     check(layer, path, masks())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["dense", "random", "local_random", "local_dot_product+random"])
+def test_gradients_keep_their_types_when_jax_has_float64(name, dtype):
+    layer = make_layer(name, causal=True, position_bias="relative")
+    variables, x = harness.make_variables(layer), make_input().astype(dtype)
+    with jax.enable_x64():
+        program = jax.jit(harness.forward_and_backward(layer, "blocks"))
+        y, gradients = program.lower(variables, x, padded()).out_info
+    assert y.dtype == gradients["x"].dtype == dtype

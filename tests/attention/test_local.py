@@ -107,3 +107,10 @@ def test_flops_count_the_pairs_that_are_seen(causal, window, sinks):
     seen = ((abs(queries - keys) < window) | (keys < sinks)) & ((keys <= queries) | (not causal))
     forward = 11 * 4 * 12 * 12 + 2 * seen.sum() * 12
     assert attention_flops(layer.mixture(12, "float32"), 1, 11) == 6 * forward
+
+
+def test_a_window_that_covers_the_input_costs_no_more_than_global_attention():
+    layer, length = make_layer("local_dot_product", max_length=None, window=4096, causal=True), 4096
+    arguments = (harness.variable_shapes(layer), make_input(length)[:1], {})
+    traced = harness.equations(harness.forward_and_backward(layer), *arguments)
+    assert max(math.prod(v.aval.shape) for each in traced for v in each.outvars) < length**2 / 2

@@ -37,10 +37,15 @@ def test_the_start_of_a_conversion_still_trains(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "export"), [("converted", "export"), ("classifier", "classifier_export")]
+    ("name", "export"),
+    [
+        ("format_1/converted", "export"),
+        ("format_1/classifier", "classifier_export"),
+        ("format_2/local", "local_export"),
+    ],
 )
 def test_a_saved_export_opens(name, export):
-    run = FIXTURES / "format_1" / name
+    run = FIXTURES / name
     expected = json.loads((run / "expected.json").read_text("utf-8"))
     model = synth_flax.load(run.with_name(export), [f"data.train={next(run.glob('data.*'))}"])
     assert model.generate(expected["prompts"]) == expected["outputs"]

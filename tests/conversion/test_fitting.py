@@ -104,3 +104,12 @@ def test_fitting_brings_the_attention_nearer_on_text_it_has_not_seen(before, aft
 
     assert divergence(own) < share * divergence(start.own)
     assert jax.tree.map(np.shape, own) == jax.tree.map(np.shape, start.own)
+
+
+def test_a_sink_that_the_teacher_ignores_starts_small_under_a_recency_bias():
+    config = dataclasses.replace(CONFIG, window=32, attention=("local_random",))
+    variant = LayerAddress("decoder", 0).mixture(config).parts["local_random"]
+    distances = abs(np.subtract(*np.indices((128, 128))))
+    mean = np.log(np.maximum(np.exp(-0.4 * distances), 1e-9))
+    (table,) = variant.from_mean_attention((mean + 0.4 * distances)[None], {}).values()
+    np.testing.assert_allclose(table, 0, atol=1e-3)

@@ -224,3 +224,14 @@ def test_a_score_that_is_not_finite_is_an_error(language_model, classifier, tmp_
 def test_bad_input_is_refused_by_name(request, kind, call, message):
     with pytest.raises(UserError, match=message):
         call(request.getfixturevalue(kind))
+
+
+def test_padding_on_the_left_is_refused(language_model):
+    with pytest.raises(UserError, match="padding goes on the right"):
+        language_model.logits([[0, 5, 6]], valid=[[False, True, True]])
+
+
+def test_a_given_length_holds_for_a_model_that_could_take_any():
+    model = synth_flax.load(FIXTURES / "format_2" / "local", ["model.max_length=16"])
+    ids, (scores,) = document(model, LONG), model.score([LONG])
+    np.testing.assert_allclose(scores[16:32], by_logits(model, ids[16:33]), atol=1e-5)

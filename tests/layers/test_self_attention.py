@@ -11,6 +11,7 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from synth_flax import SynthesizerAttention
+from synth_flax.synthesizers.registry import VARIANTS
 from tests import reference
 from tests.attention import harness
 from tests.attention.harness import make_input, make_layer, make_variables, packed, padded
@@ -152,3 +153,13 @@ def test_a_released_layers_arguments_and_variables_give_what_they_gave():
     )
     x, y = saved.pop("x"), saved.pop("y")
     np.testing.assert_allclose(jax.jit(layer.apply)(unflatten_dict(saved, "/"), x), y, atol=1e-5)
+
+
+def test_a_users_option_keeps_its_own_default_though_a_built_in_one_has_its_name(monkeypatch):
+    class Narrow(VARIANTS["factorized_random"]):
+        rank: int = 4
+
+    monkeypatch.setitem(VARIANTS, "narrow", Narrow)
+    for options, expected in ({}, [4, 3]), ({"rank": "8"}, [8, 3]):
+        layer = make_layer("narrow+factorized_random", options=options)
+        assert [part.rank for part in layer.mixture(12, "float32").parts.values()] == expected

@@ -16,7 +16,7 @@ from synth_flax.parallel.mesh import ParallelConfig, build_mesh, by_rows
 from synth_flax.synthesizers import probing
 from synth_flax.synthesizers.base import LayerSpec, Synthesizer
 from synth_flax.synthesizers.local import LocalRandom
-from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS, Mixture, register_variant
+from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS, Mixture
 from tests.runs import SMALL, logged, named_leaves, write_text
 from tests.synthesizers import own_variants as own
 from tests.synthesizers.own_variants import register  # noqa: F401
@@ -179,14 +179,6 @@ def test_options_take_their_type_from_the_variant():
     ]:
         with pytest.raises(UserError, match=message):
             part(**options)
-
-
-def test_an_option_whose_default_the_layer_would_replace_is_refused():
-    class Narrow(own.Table):
-        window: int = 4
-
-    with pytest.raises(UserError, match="whose default is 32; give it that default"):
-        register_variant("narrow", Narrow)
 
 
 def test_position_axes_resize_only_what_is_by_position():

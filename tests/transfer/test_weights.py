@@ -78,8 +78,9 @@ def test_a_grown_table_continues_its_diagonals_and_its_first_column(seed):
     np.testing.assert_array_equal(grown, table(np.clip(keys - queries, 2 - size, size - 1)))
 
 
-def test_a_window_as_long_as_the_input_keeps_a_dot_products_weights_and_outputs():
-    before, after = network("dot_product"), network("local_dot_product", window=6)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_window_as_long_as_the_input_keeps_a_dot_products_weights_and_outputs(order):
+    before, after = [network("dot_product"), network("local_dot_product", window=6)][::order]
     old, new = moved(before, after)
     np.testing.assert_allclose(outputs(after, new), outputs(before, old), atol=1e-5)
 

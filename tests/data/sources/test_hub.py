@@ -104,7 +104,7 @@ def test_a_glob_reads_its_files_in_order(source, names, fields):
 
 
 def test_the_pod_config_finds_its_data(fields):
-    data = read_config("pod_1b").data
+    data = read_config("pod_1b_hub").data
     assert [row["text"] for row in fields(data.train) + fields(data.eval)] == ZIPPED[:3]
 
 
