@@ -90,7 +90,7 @@ class SharedSoftmax:
 
         def redo(row: Span, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             d_logits, d_values = self._one_example(row).gradients(output, d_output)
-            return sums[0] + d_logits, row.write(sums[1], _fold(d_values))
+            return sums[0] + d_logits.astype(sums[0].dtype), row.write(sums[1], _fold(d_values))
 
         d_logits, d_values = self._for_underflowed(redo, (d_logits[None], d_values))
         return d_logits, _unfold(self._zero_hidden(d_values))
