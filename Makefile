@@ -14,7 +14,7 @@ ONE_LAYER := dot_product,dense,factorized_dense,random,fixed_random,factorized_r
 LOCAL := local_dot_product,local_dense,local_random
 HYBRID := model.attention=local_random,local_random,local_random,dot_product,local_random,local_random
 
-.PHONY: demo test test-real test-pod lint plan-pods plan-paper
+.PHONY: demo test test-slow test-real test-pod lint plan-pods plan-paper
 .PHONY: benchmark benchmark-local benchmark-limits benchmark-bucket benchmark-gpu benchmark-tpu
 
 demo: $(VENV)/.installed
@@ -24,20 +24,26 @@ demo: $(VENV)/.installed
 # The tests' time goes on compiling, so they keep every program that they compile.
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/compiled \
   JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 $(BIN)/pytest -q -n 2 --dist loadfile
-# XLA's older CPU emitters compile a quarter faster. The kernels are tested on those that users get.
+# XLA's older CPU emitters compile a third faster. The kernels meet the reference on those that
+# users get.
 QUICK := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+KERNELS := tests/attention/test_against_reference.py tests/attention/test_local.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not real and not pod" tests/attention
-	$(QUICK) $(PYTEST) -m "not real and not pod" --ignore tests/attention
+	$(PYTEST) $(KERNELS)
+	$(QUICK) $(PYTEST) -m "not (slow or pod or real)" $(addprefix --ignore=,$(KERNELS))
 
-# Downloads models from huggingface.co, and reads the data that SYNTH_FLAX_DATA names.
-test-real: $(VENV)/.dev
-	$(PYTEST) -m real
+# Whole runs: resuming, converting, comparing, the examples, and the commands in the docs.
+test-slow: $(VENV)/.dev
+	$(QUICK) $(PYTEST) -m "slow and not (pod or real)"
 
 # Several processes, a bucket's emulator, and lowering for a TPU.
 test-pod: $(VENV)/.dev
 	$(QUICK) $(PYTEST) -m "pod and not real"
+
+# Downloads models from huggingface.co, and reads the data that SYNTH_FLAX_DATA names.
+test-real: $(VENV)/.dev
+	$(PYTEST) -m real
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,4 @@
 # A language model of about 1B parameters for a TPU pod, on a prepared TFDS copy of C4.
-# Hugging Face Hub; docs/data.md says how to tokenise it beforehand, or to use a TFDS copy.
 model:
   size: xl
   attention: random

@@ -21,6 +21,8 @@ from gcsfs import core
 # A request that is silent for this long has failed, and is sent again.
 TIMEOUT_SECONDS = 60
 REQUESTS_AT_ONCE = 16
+# A checkpoint or a model counts once it has one of these, so they come last and go first.
+_MARKS = ("/commit_success.txt", "/config.json")
 
 
 class _FileSystem(core.GCSFileSystem):
@@ -103,7 +105,8 @@ class BucketPath(gpath.PosixGPath):
                 raise
 
     def rmtree(self, missing_ok: bool = False) -> None:
-        _for_each(self._objects(missing_ok), _delete)
+        for names in _marks_and_others(self._objects(missing_ok)):
+            _for_each(names, _delete)
 
     def copy(self, dst: epath.PathLike, overwrite: bool = False) -> Self:
         target = type(self)(dst)
@@ -116,8 +119,11 @@ class BucketPath(gpath.PosixGPath):
         """Copies every object before it deletes any, so that an interruption loses nothing."""
         new, old, names = type(self)(target), self._name(), self._objects(missing_ok=False)
         copy = file_system().cp_file
-        _for_each(names, lambda name: copy(name, new._name() + name.removeprefix(old)))
-        _for_each(names, _delete)
+        marks, others = _marks_and_others(names)
+        for group in others, marks:
+            _for_each(group, lambda name: copy(name, new._name() + name.removeprefix(old)))
+        for group in marks, others:
+            _for_each(group, _delete)
         return new
 
     replace = rename
@@ -148,6 +154,10 @@ class BucketPath(gpath.PosixGPath):
 
     def _paths(self, names: Iterable[str]) -> Iterator[Self]:
         return (type(self)(f"gs://{name}") for name in names)
+
+
+def _marks_and_others(names: list[str]) -> tuple[list[str], list[str]]:
+    return [x for x in names if x.endswith(_MARKS)], [x for x in names if not x.endswith(_MARKS)]
 
 
 def _delete(name: str) -> None:

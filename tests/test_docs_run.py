@@ -21,7 +21,7 @@ from synth_flax.tasks.registry import TASKS
 from tests.runs import TINY_GPT2, sentences, train_small, write_pairs, write_text
 from tests.test_docs import PAGES, ROOT
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 TINY = "model.width=32 model.head_dim=2 model.num_layers=1"
 SHORT = "model.max_length=16 train.steps=1 train.batch_size=2 data.buckets=1 data.eval_limit=2"
 BRIEF = "decode.long_prompt=window decode.max_new_tokens=2 decode.beam_size=1"

@@ -8,7 +8,7 @@ import pytest
 from synth_flax.synthesizers.registry import VARIANTS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from synth_flax.config.yaml_files import named_configs
 from synth_flax.experiment.trainer import train
 from tests.runs import SMALL, logged, sentences, write_rows
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 SHRUNKEN = (
     *SMALL,
     "model.num_layers=1",

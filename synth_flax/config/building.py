@@ -182,6 +182,7 @@ def reusable_keys(saved: SavedModel, overrides: Layer) -> Layer:
 def inherit_from(source: SavedModel, layers: Sequence[Layer], overrides: Layer) -> Config:
     """The source's architecture replaces that of `layers`; only `overrides` can change it."""
     before = saved_config(source)
+    layers = [{"tokenizer.special_tokens": before.tokenizer.special_tokens}, *layers]
     if before.architecture is not Decoder:
         layers = [{"task": before.task}, *layers]
     before = carried_over(before, _last("task", [*layers, overrides]) or Config.task)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from synth_flax import files
 from synth_flax.benchmark.timing import Case, time_interleaved
+from synth_flax.config.records import saved_config
 from synth_flax.config.run import Config
 from synth_flax.conversion.request import Destination, Request
 from synth_flax.conversion.surgery import Surgery
@@ -21,12 +22,7 @@ from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
 from synth_flax.experiment import parts
 from synth_flax.experiment.restoring import Origin, restore_variables, saved_vocabulary
-from synth_flax.experiment.trainer import (
-    Trainer,
-    digest_of_model,
-    digest_of_tokens,
-    require_same_config,
-)
+from synth_flax.experiment.trainer import Trainer
 from synth_flax.inference.evaluation import evaluate
 from synth_flax.inference.predictor import Predictor
 from synth_flax.models.networks import Batch, Network, Variables
@@ -99,8 +95,12 @@ class Conversion:
         config = self.request.config
         join_hosts(config.parallel)
         with failing_together():
-            require_same_config(config)
+            parts.require_same_config(config)
             self.mesh, self.vocabulary = build_mesh(config.parallel), saved_vocabulary(saved)
+            if config.tokenizer.special_tokens != saved_config(saved).tokenizer.special_tokens:
+                tokenizer = self.vocabulary.tokenizer
+                ruled = tokenizer.with_options(special_tokens=config.tokenizer.special_tokens)
+                self.vocabulary = self.vocabulary._replace(tokenizer=ruled)
             if config.train.steps:
                 parts.check_mesh(config, self.mesh)
             self.teacher = Origin.for_teacher(model, config, self.vocabulary)
@@ -130,8 +130,8 @@ class Conversion:
         """What the hosts must agree on, besides the config and the training data."""
         options = dataclasses.asdict(self.request.options)
         return {f"convert.{key}": value for key, value in options.items()} | {
-            "the digest of MODEL": digest_of_model(self.teacher),
-            "the digest of data.eval": [digest_of_tokens(data) for data in self.sets],
+            "the digest of MODEL": parts.digest_of_model(self.teacher.saved),
+            "the digest of data.eval": [parts.digest_of_tokens(data) for data in self.sets],
         }
 
     def _evaluation_sets(self) -> list[EvaluationSet]:

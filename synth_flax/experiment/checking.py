@@ -26,7 +26,7 @@ from synth_flax.experiment.kernel_check import (
     check_kernels,
     trial_length,
 )
-from synth_flax.experiment.trainer import require_same_config
+from synth_flax.experiment.parts import require_same_config
 from synth_flax.parallel.agreement import failing_together, gather
 from synth_flax.parallel.hosts import is_lead_host, join_hosts
 from synth_flax.parallel.mesh import build_mesh, replicated

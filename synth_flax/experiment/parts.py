@@ -1,14 +1,20 @@
 """What a config stands for: its vocabulary, data, network and step, and whether they can fit."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
+from synth_flax.config.records import flat_record, without
 from synth_flax.config.run import Config
+from synth_flax.data.examples import slices
 from synth_flax.data.sources.tfds import TFDS_PREFIX, prepare_tfds
 from synth_flax.data.token_cache import CACHE_VERSION
 from synth_flax.data.tokenizers.building import build_tokenizer
@@ -18,6 +24,7 @@ from synth_flax.mesh_axes import FSDP, TENSOR
 from synth_flax.models.networks import Classifier, Network
 from synth_flax.models.parameters import Path
 from synth_flax.models.shapes import size_in_bytes, variable_shapes
+from synth_flax.parallel.agreement import require_same, software
 from synth_flax.parallel.hardware import GIB, total_on_host
 from synth_flax.parallel.mesh import batch_shards
 from synth_flax.pretrained.locate import open_model
@@ -37,6 +44,12 @@ TOKENIZER_SAMPLE_CHARACTERS = 20_000_000
 log = logging.getLogger(__name__)
 # Training keeps a weight and its gradient, and AdamW also keeps two moments of the same size.
 _COPIES = {"adamw": 4, "adafactor": 2}
+# Hosts may differ in these keys. For a path, what it holds is compared instead.
+_EACH_HOSTS_OWN = (
+    *("parallel.process_id", "parallel.coordinator", "parallel.compilation_cache"),
+    *("workdir", "init_from", "distill.teacher", "tokenizer.path", "train.trackers"),
+    *("data.cache_dir", "data.root", "data.train", "data.eval", "data.*.train", "data.*.eval"),
+)
 
 
 def task_sources(config: Config) -> list[TaskSources]:
@@ -105,6 +118,29 @@ def evaluation_sets(config: Config, vocabulary: Vocabulary) -> list[EvaluationSe
 def data_record(sets: Sequence[TrainingSet]) -> dict[str, Any]:
     """What a checkpoint keeps to notice that its training data has changed."""
     return {"cache_version": CACHE_VERSION, "digests": [data.digest for data in sets]}
+
+
+def require_same_config(config: Config) -> None:
+    """Refuses, on every host, if the hosts differ in their config or their software."""
+    if jax.process_count() > 1:
+        require_same(software() | without(flat_record(config), _EACH_HOSTS_OWN))
+
+
+def digest_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def digest_of_model(saved: SavedModel) -> str:
+    return digest_of_json([saved.step, saved.record.get("checksums")])
+
+
+def digest_of_tokens(data: EvaluationSet) -> str:
+    digest = hashlib.sha256()
+    for examples in slices(data.examples, 2**12):
+        for pair in examples.read(np.arange(len(examples))):
+            for ids in (pair.source, pair.decoder):
+                digest.update(np.append(ids, -1).astype(np.int32).tobytes())
+    return digest.hexdigest()[:12]
 
 
 def mixing_weights(config: Config, sets: Sequence[TrainingSet]) -> list[float]:

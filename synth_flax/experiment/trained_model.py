@@ -24,6 +24,9 @@ from synth_flax.experiment.exporting import Format, save_model
 from synth_flax.experiment.parts import (
     check_memory,
     data_record,
+    digest_of_model,
+    digest_of_tokens,
+    require_same_config,
     task_sources,
     trained_sources,
 )
@@ -36,6 +39,7 @@ from synth_flax.inference.outputs import Pooling
 from synth_flax.inference.predictor import Predictor, require_finite
 from synth_flax.inference.prompt_encoder import PromptEncoder, new_pieces
 from synth_flax.models.networks import Variables
+from synth_flax.parallel.agreement import failing_together, require_same
 from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import build_mesh
 from synth_flax.pretrained.locate import open_model
@@ -56,6 +60,8 @@ def load(model: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Train
     def read(saved: SavedModel) -> TrainedModel:
         config, limits = config_to_open(saved, layer)
         join_hosts(config.parallel)
+        require_same_config(config)
+        require_same({"the digest of MODEL": digest_of_model(saved)})
         return TrainedModel(saved, config, limits, capped=not layer.keys().isdisjoint(LENGTH_KEYS))
 
     return newest_whole(open_model(model), read)[1]
@@ -294,8 +300,11 @@ class TrainedModel:
         return [source.evaluation_set(self._vocabulary, self.limits) for source in sources]
 
     def _evaluate(self) -> tuple[Evaluation, list[EvaluationSet]]:
-        self._check_held_out()
-        sets, decode = self._evaluation_sets(), self.config.decode
+        with failing_together():
+            self._check_held_out()
+            sets, decode = self._evaluation_sets(), self.config.decode
+            if jax.process_count() > 1:
+                require_same({"the digest of data.eval": list(map(digest_of_tokens, sets))})
         return evaluate(self.predictor, self.variables, sets, self.labels, decode), sets
 
     def _check_held_out(self) -> None:

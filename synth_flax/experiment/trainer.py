@@ -3,25 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from synth_flax.config.records import (
-    checkpoint_to_resume,
-    flat_record,
-    model_record,
-    saved_config,
-    select,
-    without,
-)
+from synth_flax.config.records import checkpoint_to_resume, model_record, saved_config, select
 from synth_flax.config.run import Config
-from synth_flax.data.examples import slices
 from synth_flax.data.loader import Schedule, load_batches
 from synth_flax.errors import UserError, require_known
 from synth_flax.experiment import parts
@@ -37,7 +26,7 @@ from synth_flax.inference.predictor import Predictor
 from synth_flax.models.flops import training_flops
 from synth_flax.models.networks import Variables
 from synth_flax.models.parameters import count_parameters
-from synth_flax.parallel.agreement import failing_together, require_same, software
+from synth_flax.parallel.agreement import failing_together, require_same
 from synth_flax.parallel.hosts import join_hosts
 from synth_flax.parallel.mesh import MODES, build_mesh, local_rows
 from synth_flax.pretrained.locate import open_model
@@ -57,12 +46,6 @@ from synth_flax.training.stopping import (
 )
 from synth_flax.transfer.weights import summarise
 
-# Hosts may differ in these keys. For a path, what it holds is compared instead.
-_EACH_HOSTS_OWN = (
-    *("parallel.process_id", "parallel.coordinator", "parallel.compilation_cache"),
-    *("workdir", "init_from", "distill.teacher", "tokenizer.path", "train.trackers"),
-    *("data.cache_dir", "data.root", "data.train", "data.eval", "data.*.train", "data.*.eval"),
-)
 log = logging.getLogger(__name__)
 
 
@@ -70,12 +53,6 @@ def train(config: Config, callbacks: Sequence[Callback] = ()) -> Metrics:
     """Returns the scores of the last step."""
     join_hosts(config.parallel)
     return Trainer(config, callbacks).run()
-
-
-def require_same_config(config: Config) -> None:
-    """Refuses, on every host, if the hosts differ in their config or their software."""
-    if jax.process_count() > 1:
-        require_same(software() | without(flat_record(config), _EACH_HOSTS_OWN))
 
 
 class Trainer:
@@ -95,7 +72,7 @@ class Trainer:
     ) -> None:
         self.config, self.callbacks, self.stop = config, callbacks, StopRequests()
         with failing_together():
-            require_same_config(config)
+            parts.require_same_config(config)
             self.mesh = build_mesh(config.parallel)
             parts.check_mesh(config, self.mesh)
             parts.check_memory(config, self.mesh, training=True)
@@ -171,14 +148,17 @@ class Trainer:
 
     def _inputs(self) -> dict[str, Any]:
         """What this host has read, in a form that can be compared with the other hosts'."""
+        origin, teacher = (
+            each and parts.digest_of_model(each.saved) for each in (self.origin, self.teacher)
+        )
         return {
-            "the digest of data.train": _digest(self.record["data"]),
-            "the digest of data.eval": [digest_of_tokens(data) for data in self.evaluation_sets],
-            "the digest of the tokenizer": _digest(self.record["tokenizer"]),
+            "the digest of data.train": parts.digest_of_json(self.record["data"]),
+            "the digest of data.eval": list(map(parts.digest_of_tokens, self.evaluation_sets)),
+            "the digest of the tokenizer": parts.digest_of_json(self.record["tokenizer"]),
             "the list of labels": self.record["labels"],
             "the checkpoint to resume in workdir": self.start and self.start.step,
-            "the digest of init_from": self.origin and digest_of_model(self.origin),
-            "the digest of distill.teacher": self.teacher and digest_of_model(self.teacher),
+            "the digest of init_from": origin,
+            "the digest of distill.teacher": teacher,
         }
 
     def _check_what_is_trained(self) -> None:
@@ -327,20 +307,3 @@ def _check_scoring(config: Config, sets: Sequence[EvaluationSet]) -> None:
             )
     if config.train.keep_best:
         require_known("metric in train.keep_best", config.train.metric, metric_names(sets))
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def digest_of_model(origin: Origin) -> str:
-    return _digest([origin.saved.step, origin.saved.record.get("checksums")])
-
-
-def digest_of_tokens(data: EvaluationSet) -> str:
-    digest = hashlib.sha256()
-    for examples in slices(data.examples, 2**12):
-        for pair in examples.read(np.arange(len(examples))):
-            for ids in (pair.source, pair.decoder):
-                digest.update(np.append(ids, -1).astype(np.int32).tobytes())
-    return digest.hexdigest()[:12]

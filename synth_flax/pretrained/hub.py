@@ -1,6 +1,7 @@
 """Names of the form `hf:NAME` or `hf:NAME@REVISION`, and their download."""
 
 import os
+from typing import Any
 
 from etils import epath
 
@@ -29,11 +30,19 @@ def absolute_model(name: str) -> str:
 
 def download(name: str, patterns: list[str]) -> epath.Path:
     """The folder in Hugging Face's cache that has the matching files."""
-    from huggingface_hub import errors, snapshot_download  # Slow to import.
+    from huggingface_hub import errors, snapshot_download, utils  # Slow to import.
+
+    class Bar(utils.tqdm):
+        """The library draws its bar of files even where there is no terminal."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **{"disable": None} | options)
 
     repository, _, revision = name.removeprefix(PREFIX).partition("@")
     try:
-        folder = snapshot_download(repository, revision=revision or None, allow_patterns=patterns)
+        folder = snapshot_download(
+            repository, revision=revision or None, allow_patterns=patterns, tqdm_class=Bar
+        )
     except errors.HFValidationError:
         raise UserError(f"{name} is not a model's name; write hf:OWNER/NAME, or a path") from None
     except errors.LocalEntryNotFoundError as error:

@@ -76,6 +76,8 @@ class T5(Family):
 
     def _read_keys(self) -> Json:
         config, form = self.config, self.config["feed_forward_proj"]
+        if not self.has("decoder_start_token_id"):
+            config["decoder_start_token_id"] = self.defaults["decoder_start_token_id"]
         # For historical reasons, `gated-gelu` means the tanh form.
         activation = "gelu_new" if form == "gated-gelu" else form.removeprefix("gated-")
         config.setdefault("dense_act_fn", activation)

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
@@ -14,6 +15,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from synth_flax.errors import UserError
+from synth_flax.parallel.agreement import failing_together, require_same
 
 log = logging.getLogger(__name__)
 
@@ -94,11 +96,19 @@ class NamedArrays(SavedModel):
                 raise Damaged(self.path, f"{path} is {found}, where its config needs {needed}")
         # Each array is held twice for a moment, so the largest go first, while there is room.
         paths = sorted(wanted, key=lambda path: -math.prod(wanted[path].shape))
-        return unflatten_dict({path: _place(arrays[path], wanted[path]) for path in paths}, sep="/")
+        placed, checksum = {}, 0
+        with failing_together():
+            for path in paths:
+                array = np.asarray(arrays[path])
+                placed[path] = _place(array, wanted[path])
+                if jax.process_count() > 1:  # Each host may have read a copy of its own.
+                    checksum = zlib.crc32(array.tobytes(), checksum)
+                del array
+            require_same({"the checksum of the model's weights": checksum})
+        return unflatten_dict(placed, sep="/")
 
 
-def _place(lazy: LazyArray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-    array = np.asarray(lazy)
+def _place(array: np.ndarray, leaf: jax.ShapeDtypeStruct) -> jax.Array:
     placed = jax.make_array_from_callback(
         leaf.shape, leaf.sharding, lambda index: np.asarray(array[index], leaf.dtype)
     )

@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -93,6 +93,8 @@ def gather_options(owner: Any, prefix: str = "") -> Options:
         if name in NAMED_OPTIONS and name not in known:
             raise UserError(f"set {prefix}{name} itself, and not in {prefix}options")
         require_known(f"option in {prefix}options", name, sorted(known or NAMED_OPTIONS))
+        if not isinstance(owner.options[name], Hashable):
+            raise UserError(f"option {name} must be hashable: a number, a string or a tuple")
     named = {name: getattr(owner, name) for name in NAMED_OPTIONS}
     return Options(named | {f"options.{name}": value for name, value in owner.options.items()})
 

@@ -200,5 +200,7 @@ def _joined(labels: Iterable[str]) -> str:
 
 def _mapping(labels: Sequence[str], most: int = 10) -> str:
     """The overrides that accept just these labels, whether a number has a point or not."""
-    keys = [shlex.quote(f"data.label_names.{without_point(name)}={name}") for name in labels]
+    # A key cannot hold a point, but a label that is one of the names passes under any key.
+    pairs = ((without_point(name).replace(".", "_"), name) for name in labels)
+    keys = [shlex.quote(f"data.label_names.{key}={name}") for key, name in pairs]
     return " ".join(keys[:most]) + (" and so on" if len(keys) > most else "")

@@ -27,7 +27,7 @@ from synth_flax.experiment.trainer import Trainer
 from synth_flax.parallel.mesh import MeshMode
 from tests.runs import SMALL, logged, write_text
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 AWKWARD = ["=1+1", "a|b", "$x^$", "_日本_", "../up", "A", "a", "two\nlines", "<b>", "x" * 300]
 
 

@@ -67,3 +67,9 @@ def test_a_message_follows_the_rule_for_special_tokens(rule, ends):
 def test_refusals(template, messages, message):
     with pytest.raises(UserError, match=message):
         chatting(template).encode_chat(messages)
+
+
+def test_the_date_in_a_template_does_not_change_the_tokens_to_train_on():
+    tokenizer = chatting("{{ strftime_now('%Y') }}" + TURNS)
+    ids, _ = tokenizer.encode_chat(conversation("a", "b"))
+    assert tokenizer.decode(ids).startswith("2025")

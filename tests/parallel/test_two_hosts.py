@@ -48,7 +48,10 @@ def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa:
         [*converting, *keys, "train.steps=0", "model.attention=random+dot_product"],
         [*converting, *recovering],
         [*converting, *recovering, "--overwrite"],
+        ["evaluate", str(TINY_GPT2), f"data.eval={tmp_path}/HOST.txt"],
     ]
+    for host in 0, 1:
+        write_text(tmp_path / f"{host}.txt", seed=host)
     lead, other = finish(start(tmp_path / "commands.py", json.dumps(commands), hosts=2))
 
     for output in lead, other:
@@ -56,6 +59,7 @@ def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa:
         assert ends[:2] == [f"failed: 1 of {count} checks found a fault" for count in (3, 1)]
         assert "convert.fit_steps is 11 on host 1" in ends[2] and "holds another run" in ends[4]
         assert ends[3] == ends[5] == "passed"
+        assert "the digest of data.eval" in ends[6] and "on host 1" in ends[6]
     assert "2 × cpu on 2 hosts" in lead and "wrong values for causal rows on host 1" in lead
     assert "seed is 1 on host 1" in lead and "FAULT" not in other
     assert not bucket.names("run")

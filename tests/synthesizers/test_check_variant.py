@@ -14,7 +14,7 @@ from synth_flax.testing import check_variant
 from tests.synthesizers import own_variants as own
 from tests.synthesizers.own_variants import register  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("register")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("register")]
 
 
 def broken_by(name, **arguments):

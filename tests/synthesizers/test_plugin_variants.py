@@ -21,7 +21,7 @@ from tests.runs import SMALL, logged, named_leaves, write_text
 from tests.synthesizers import own_variants as own
 from tests.synthesizers.own_variants import register  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("register")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("register")]
 TOKENWISE = "own_table+own_features+own_sloped"
 EVERY_KIND = "own_table+own_whole+own_convolved+own_sloped"
 X = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)

@@ -5,7 +5,7 @@ import pytest
 import synth_flax
 from tests.runs import FIXTURES, SMALL, logged, sentences
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 BRIEF = ["train.steps=30", "train.log_every=1", "optimizer.learning_rate=1e-2", "data.buckets=1"]
 
 

@@ -59,3 +59,12 @@ def test_other_columns_stay_with_their_examples(held, limit, tmp_path, monkeypat
 def test_a_message_names_the_row(rows, message, tmp_path):
     with pytest.raises(UserError, match=f"^train_data.*{message}"):
         make_sources("classification", train=store_rows(rows, "train_data", tmp_path)).labels()
+
+
+def test_rows_that_were_saved_only_in_part_are_saved_again(tmp_path):
+    store_rows(ROWS, "train_data", tmp_path)
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    file.write_bytes(whole[:10])
+    store_rows(ROWS, "train_data", tmp_path)
+    assert file.read_bytes() == whole

@@ -29,7 +29,7 @@ from tests.runs import (
     write_text,
 )
 
-pytestmark = pytest.mark.usefixtures("devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 MIXED = ("model.attention=random+dot_product", "train.checkpoint_every=6")
 RUINOUS = ("optimizer.learning_rate=1e6", "train.checkpoint_every=1", "train.keep_checkpoints=2")
 PAIRS = ("task=translation", "model.num_layers=1", "model.dropout=0.1", "decode.max_new_tokens=4")

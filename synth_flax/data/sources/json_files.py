@@ -82,7 +82,8 @@ def store_rows(rows: Iterable[Mapping[str, Any]], name: str, folder: epath.PathL
         saved.seek(0)
         digest = hashlib.file_digest(saved, "sha256").hexdigest()[:16]
         path = files.absolute(folder) / f"{name}-{digest}{STORED_ROWS}"
-        if not path.exists():
+        # An upload that is interrupted still leaves an object, which is then too short.
+        if not path.exists() or path.stat().length != saved.tell():
             saved.seek(0)
             path.parent.mkdir(parents=True, exist_ok=True)
             _copy_whole(saved, path)

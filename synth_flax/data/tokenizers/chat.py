@@ -18,6 +18,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Unicode sets these two aside for a program's own use.
 _CUT, _PLACEHOLDER = "\ufdd0", "\ufdd1"
+# Some templates write the date. Tokens to train on must not change from day to day.
+_TRAINING_DATE = datetime.datetime(2025, 1, 1)
 # Some templates mark the replies with a tag that Jinja lacks. We find them without it.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
@@ -79,10 +81,11 @@ class Template:
         return start, len(text) - _common_length(whole[start:][::-1], other[start:][::-1])
 
     def _render(self, messages: Messages, reply: bool) -> str:
-        unused = {"tools": None, "documents": None}
+        date = datetime.datetime.now() if reply else _TRAINING_DATE
+        others = {"tools": None, "documents": None, "strftime_now": date.strftime}
         try:
             return _compiled(self.source).render(
-                self.variables, messages=messages, add_generation_prompt=reply, **unused
+                self.variables, messages=messages, add_generation_prompt=reply, **others
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, OverflowError) as error:
             raise UserError(f"the model's chat template failed: {error}") from None
@@ -118,7 +121,6 @@ def _compiled(source: str) -> jinja2.Template:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return sandbox.from_string(
         _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1") + tag[3], source)
     )
