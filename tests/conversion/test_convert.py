@@ -176,6 +176,6 @@ def test_no_folder_is_overwritten_unasked_or_left_half_written(tmp_path, monkeyp
         raise OSError("No space left on device")
 
     monkeypatch.setattr(CheckpointWriter, "save", fail)
-    with pytest.raises(UserError, match="could not write .*new .No space"):
+    with pytest.raises(UserError, match=r"could not write .*new \(No space"):
         convert(TEACHER, str(tmp_path / "new"), keys)
     assert snapshot(tmp_path) == {notes: b"mine"} and len(list(tmp_path.iterdir())) == 1

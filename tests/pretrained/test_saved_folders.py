@@ -194,3 +194,8 @@ def test_a_token_added_to_gpt2(tmp_path):
     tokenizer = opened(tmp_path).tokenizer
     assert tokenizer.encode("a zorblat").tolist() == [64, 220, 50257]
     assert tokenizer.decode([64, 220, 50257]) == "a zorblat"
+
+
+def test_a_null_start_token_is_t5s_default(tmp_path):
+    folder = copied("tiny_t5", tmp_path, config={"decoder_start_token_id": None})
+    assert opened(folder).tokenizer.start_id == 0
