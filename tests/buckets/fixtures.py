@@ -6,14 +6,14 @@ import types
 import pytest
 from etils.epath import gpath
 
-_ETILS_BACKEND = gpath._GPath._backend
+ETILS_BACKEND = gpath._GPath._backend
 
 
 @property
 def only_local_backend(path):
     """Fails any `gs://` path that etils would serve itself, through TensorFlow or its own gcsfs."""
     assert "://" not in str(path), f"etils was left to open {path}"
-    return _ETILS_BACKEND.fget(path)
+    return ETILS_BACKEND.fget(path)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ from synth_flax.data.sources import tfds as tfds_sources
 from synth_flax.data.sources.resolve import open_source
 from synth_flax.data.sources.tfds import prepare_tfds
 from synth_flax.errors import UserError
+from tests.buckets.fixtures import ETILS_BACKEND
 
 LAYOUT = Layout(("id", "text", "score", "answers", "spans", "meta"), optional=("label", "absent"))
 FOLDER = "toy_reviews/short/1.2.0"
@@ -133,6 +134,8 @@ def test_slices(folder, fields):
 @pytest.mark.pod
 def test_a_set_in_a_bucket_reads_as_on_disk(bucket, folder, empty_data_dir, fields, monkeypatch):
     expected = fields("tfds:toy_reviews:train[290:310]", LAYOUT)
+    # TFDS finds and reads a set's description by itself, through etils.
+    monkeypatch.setattr("etils.epath.gpath._GPath._backend", ETILS_BACKEND)
     monkeypatch.setenv("TFDS_DATA_DIR", bucket.upload(empty_data_dir, "tfds"))
     assert fields("tfds:toy_reviews:train[290:310]", LAYOUT) == expected
 
