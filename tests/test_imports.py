@@ -7,7 +7,7 @@ import synth_flax
 
 PACKAGE = Path(synth_flax.__file__).parent
 ORDER = [
-    *("errors", "progress", "ranges", "buckets", "files", "mesh_axes"),
+    *("errors", "progress", "ranges", "rounding", "buckets", "files", "figures", "mesh_axes"),
     *("attention", "synthesizers", "layers", "nnx", "models", "decoding", "data", "tasks"),
     *("plugins", "parallel", "runs", "pretrained", "transfer", "inference", "training", "config"),
     *("experiment", "benchmark", "conversion", "analysis", "harness", "api", "testing"),
