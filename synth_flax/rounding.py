@@ -22,10 +22,6 @@ def significant(value: float, digits: int = 3) -> str:
     return rounded(value, decimals_for(value, digits))
 
 
-def with_spread(mean: float, spread: float, most_decimals: int) -> str:
-    """`mean ± spread`, to the spread's first digit, or to its second if the first is 1 or 2."""
-    decimals = most_decimals
-    if spread:
-        digits = 2 if f"{spread:.1e}"[0] in "12" else 1
-        decimals = min(decimals_for(spread, digits), most_decimals)
-    return f"{rounded(mean, decimals)} ± {rounded(spread, decimals)}"
+def decimals_for_spread(spread: float) -> int:
+    """Down to the spread's first digit, or to its second if the first is 1 or 2."""
+    return decimals_for(spread, 2 if f"{spread:.1e}"[0] in "12" else 1)

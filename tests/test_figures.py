@@ -12,7 +12,7 @@ from synth_flax.figures import (
     save_figure,
     styled,
 )
-from synth_flax.rounding import significant, with_spread
+from synth_flax.rounding import decimals_for_spread, significant
 from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS
 
 OURS = [name for name, variant in VARIANTS.items() if variant in BUILT_IN]
@@ -76,7 +76,4 @@ def test_labels(variant, label):
 def test_rounding_keeps_the_digits_that_mean_something():
     values = [123456, 9.996, 0.0012345, 0, float("inf")]
     assert list(map(significant, values)) == ["123,000", "10.0", "0.00123", "0", "inf"]
-    assert with_spread(1.64321, 0.0432, 3) == "1.64 ± 0.04"
-    assert with_spread(1.64321, 0.0123, 3) == "1.643 ± 0.012"
-    assert with_spread(1.64321, 0.00001, 3) == "1.643 ± 0.000"
-    assert with_spread(5432.1, 612.0, 2) == "5,400 ± 600"
+    assert list(map(decimals_for_spread, [0.0432, 0.0123, 612.0])) == [2, 3, -2]

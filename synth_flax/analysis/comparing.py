@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Iterable, Sequence
 
 import jax
 from etils import epath
 
 from synth_flax import files
-from synth_flax.analysis import plots
+from synth_flax.analysis.legends import variant_of
 from synth_flax.analysis.plots import AXIS_LABELS, draw_curves
 from synth_flax.analysis.results import (
     FAILED,
@@ -18,6 +19,7 @@ from synth_flax.analysis.results import (
     Result,
     describe,
     folder_name,
+    from_csv,
     grid_points,
     to_csv,
     to_markdown,
@@ -28,6 +30,7 @@ from synth_flax.config.run import Config
 from synth_flax.config.yaml_files import Layer, override_layer, to_overrides
 from synth_flax.errors import Stopped, UserError, explain
 from synth_flax.experiment.trainer import Trainer
+from synth_flax.figures import save_figure
 from synth_flax.models.parameters import count_parameters
 from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.hosts import is_lead_host, join_hosts
@@ -78,6 +81,19 @@ def compare(source: ConfigSource, axes: Axes, overrides: Iterable[str]) -> list[
     return results
 
 
+def redraw(workdir: epath.PathLike) -> None:
+    """Writes a comparison's Markdown table and plots again from its folder, and runs no model."""
+    folder = files.absolute(workdir)
+    results = from_csv((folder / "results.csv").read_text("utf-8"))
+    for number, result in enumerate(results):
+        if result.status == FINISHED:
+            run = folder / folder_name(result.point)  # The folder may have moved.
+            config = read_config(os.fspath(run / "config.yaml"), [], needs_origin=False)
+            history, variant = read_log(run), variant_of(config)
+            results[number] = dataclasses.replace(result, history=history, variant=variant)
+    _write_for_readers(results, folder)
+
+
 def _configure(source: ConfigSource, keys: Layer) -> Config:
     """Scores the run often enough to draw its curve, unless the keys say how often."""
     config = read_config(source, to_overrides(keys))
@@ -117,7 +133,9 @@ def _attempt(result: Result, config: Config) -> tuple[Result, Stopped | None]:
         "cache_bytes": cache_bytes(trainer.step.network),
     }
     history = read_log(files.absolute(config.workdir))
-    done = dataclasses.replace(result, status=FINISHED, scores=scores, sizes=sizes, history=history)
+    done = Result(
+        result.point, result.workdir, FINISHED, "", scores, sizes, history, variant_of(config)
+    )
     stop = trainer.stop
     return done, Stopped(config.train.steps, stop.signal_number) if stop.pending else None
 
@@ -144,7 +162,10 @@ def _require_same_run(config: Config) -> None:
 
 def _write_report(results: Sequence[Result], workdir: epath.Path) -> None:
     files.write_whole(workdir / "results.csv", to_csv(results).encode())
+    _write_for_readers(results, workdir)
+
+
+def _write_for_readers(results: Sequence[Result], workdir: epath.Path) -> None:
     files.write_whole(workdir / "results.md", to_markdown(results).encode())
-    with plots.styled():
-        for against in AXIS_LABELS:
-            plots.save(draw_curves(results, against), workdir / f"quality_by_{against}.png")
+    for against in AXIS_LABELS:
+        save_figure(draw_curves(results, against), workdir / f"quality_by_{against}")

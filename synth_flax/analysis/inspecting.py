@@ -7,17 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from synth_flax import files
-from synth_flax.analysis import plots
-from synth_flax.analysis.plots import Histogram, draw_histograms, draw_map, draw_mixtures
+from synth_flax.analysis.legends import Model, name_models
+from synth_flax.analysis.plots import (
+    EDGES,
+    Histogram,
+    draw_histograms,
+    draw_map,
+    draw_mixtures,
+    layer_name,
+)
 from synth_flax.errors import UserError
 from synth_flax.experiment.parts import task_sources
 from synth_flax.experiment.trained_model import TrainedModel, load
+from synth_flax.figures import label_of, save_figure
 from synth_flax.inference.attention_maps import AttentionMap
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.parameters import LayerAddress, layer_addresses
 from synth_flax.parallel.hosts import is_lead_host
+from synth_flax.rounding import significant
 from synth_flax.tasks.prompts import read_prompts
 
 log = logging.getLogger(__name__)
@@ -38,6 +48,8 @@ class ModelAttention(NamedTuple):
     first_maps: dict[str, AttentionMap]
     histograms: dict[str, Histogram]
     mixtures: dict[str, dict[str, float]]
+    variants: dict[str, str]
+    model: Model
 
 
 def inspect(
@@ -53,29 +65,39 @@ def inspect(
     if is_lead_host():
         folder.mkdir(parents=True, exist_ok=True)
         earlier = {path.stem for path in folder.glob("*.png")}
-        with plots.styled():
-            for name, figure in _pictures(found):
-                plots.save(figure, folder / f"{name}.png")
-                earlier.discard(name)
+        for name, figure in _pictures(list(found.values())):
+            save_figure(figure, folder / name)
+            earlier.discard(name)
         if earlier:
             log.warning(f"not drawn by this command: {', '.join(sorted(earlier))} in {output}")
         log.info(f"drew the pictures in {output}")
     return found
 
 
+def to_table(found: dict[str, ModelAttention]) -> str:
+    rows = [
+        (name, layer, significant(each.deviation, 2), f"{each.shares[0]:.3f}", own.variants[layer])
+        for name, own in found.items()
+        for layer, each in own.histograms.items()
+    ]
+    headings = ["model", "layer", "standard deviation", f"share below {EDGES[1]}", "variant"]
+    return tabulate(rows, headings, "plain", disable_numparse=True)
+
+
 def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttention:
     first: dict[str, AttentionMap] = {}
     histograms: dict[str, Histogram] = collections.defaultdict(Histogram)
-    masks = {
-        str(layer): _mask(layer, model.config.model) for layer in layer_addresses(model.network)
-    }
+    layers, config = layer_addresses(model.network), model.config.model
+    masks = {str(layer): _mask(layer, config) for layer in layers}
     for maps in _maps(name, model, texts):
         first = first or maps
         for layer, attention in maps.items():
             histograms[layer].add(attention.weights, **masks[layer])
     if not first:
         raise UserError(f"{texts.file or name}: there is no text to read")
-    return ModelAttention(first, histograms, model.mixture_weights())
+    variants = {str(layer): layer.variant(config) for layer in layers}
+    described = Model(model.config, model.step, model.base_model)
+    return ModelAttention(first, histograms, model.mixture_weights(), variants, described)
 
 
 def _mask(layer: LayerAddress, config: ModelConfig) -> dict[str, Any]:
@@ -98,12 +120,15 @@ def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, At
         raise UserError(f"{name}: {error}; or give --text, --input or data.eval") from error
 
 
-def _pictures(found: dict[str, ModelAttention]) -> Iterator[tuple[str, Figure]]:
-    for number, (name, own) in enumerate(found.items(), start=1):
+def _pictures(found: Sequence[ModelAttention]) -> Iterator[tuple[str, Figure]]:
+    named = dict(zip(name_models([own.model for own in found]), found, strict=True))
+    for number, (entry, own) in enumerate(named.items(), start=1):
         prefix = f"model_{number}_" if len(found) > 1 else ""
         for layer, attention in own.first_maps.items():
-            figure = draw_map(f"{name}, {layer}", attention)
-            yield f"{prefix}attention_{layer.replace(':', '_')}", figure
-    yield "histograms", draw_histograms({name: own.histograms for name, own in found.items()})
-    if mixtures := {name: own.mixtures for name, own in found.items() if own.mixtures}:
+            title = f"{entry.label}: {layer_name(layer)}"
+            if len(set(own.variants.values())) > 1:
+                title += f" ({label_of(own.variants[layer])})"
+            yield f"{prefix}attention_{layer.replace(':', '_')}", draw_map(title, attention)
+    yield "histograms", draw_histograms({entry: own.histograms for entry, own in named.items()})
+    if mixtures := {entry: own.mixtures for entry, own in named.items() if own.mixtures}:
         yield "mixture_weights", draw_mixtures(mixtures)

@@ -1,97 +1,90 @@
 """Pictures: a comparison's curves, maps and histograms of attention, and mixtures' weights."""
 
 import dataclasses
-import functools
-import io
+import itertools
 import math
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import matplotlib
 import numpy as np
-from etils import epath
-from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
+from matplotlib.colors import PowerNorm, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from synth_flax import files
-from synth_flax.analysis.results import Result, group_seeds, headline_scores
+from synth_flax.analysis.legends import Entry, name_settings
+from synth_flax.analysis.results import Group, Result, group_seeds, headline_scores
+from synth_flax.figures import (
+    add_legend,
+    label_of,
+    legible,
+    line_styles,
+    new_figure,
+    styled,
+)
 from synth_flax.inference.attention_maps import AttentionMap
 
-DEFAULT_FONT = "DejaVu Sans"
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # A dollar sign in a user's text is not TeX.
-    "text.usetex": False,
-    "font.family": DEFAULT_FONT,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "figure.constrained_layout.use": True,
-}
-styled = functools.partial(matplotlib.rc_context, STYLE)
 Against = Literal["steps", "time"]
 MOST_PANELS = 3
-AXIS_LABELS: dict[Against, str] = {"steps": "steps", "time": "seconds of training"}
+AXIS_LABELS: dict[Against, str] = {"steps": "Training steps", "time": "Training time (s)"}
+# A task of the user's own may have other scores, whose units are not known.
+SCORE_LABELS = {
+    "loss": "loss (nats per target)",
+    "accuracy": "accuracy (%)",
+    "exact_match": "exact match (%)",
+    "f1": "F1 (%)",
+    "macro_f1": "macro F1 (%)",
+    "matthews": "Matthews correlation (%)",
+    "pearson": "Pearson correlation (%)",
+    "spearman": "Spearman correlation (%)",
+    "bleu": "BLEU",
+    "bleu1": "BLEU-1",
+    "bleu4": "BLEU-4",
+    "rouge1": "ROUGE-1 (%)",
+    "rouge2": "ROUGE-2 (%)",
+    "rougeL": "ROUGE-L (%)",
+}
+MOST_MARKERS = 10
 MOST_TOKENS_DRAWN = 48
 LONGEST_LABEL = 14
 EDGES = np.linspace(0, 1, 51)
+NARROWEST_LABELLED = 0.07
+CHARACTERS_AN_INCH = 13
 
 
-def line_style(number: int) -> dict[str, Any]:
-    return {"color": f"C{number % 10}", "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
-
-
-def legible(text: str) -> str:
-    """Spells out each character that would be drawn as a box or as nothing."""
-    glyphs = _glyphs()
-    return "".join(
-        character
-        if ord(character) in glyphs and unicodedata.category(character)[0] != "C"
-        else character.encode("unicode_escape").decode()
-        for character in text
-    )
-
-
-def add_legend(figure: Figure, handles: Sequence[Any], labels: Iterable[str], **more: Any) -> None:
-    names = [legible(label) for label in labels]
-    # About fourteen characters to the inch, with room for each one's line.
-    columns = int(14 * figure.get_figwidth()) // (max(map(len, names), default=0) + 8)
-    columns = max(min(columns, len(names)), 1)
-    figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(names) // columns))
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, **more)
-
-
-def save(figure: Figure, path: epath.Path) -> None:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
-    files.write_whole(path, png.getvalue())
-
-
-@functools.cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont(DEFAULT_FONT)).get_charmap())
-
-
+@styled()
 def draw_curves(results: Sequence[Result], against: Against) -> Figure:
     """A line for each group's mean, in a band from its best seed to its worst."""
     groups = [group for group in group_seeds(results) if group.finished]
+    entries = name_settings(
+        [group.setting for group in groups], [group.finished[0].variant for group in groups]
+    )
+    styles = line_styles(entry.variant for entry in entries)
     scores = [name for name in headline_scores(results) if not name.endswith("perplexity")]
     scores = scores[:MOST_PANELS]
-    figure = Figure((max(4.5 * len(scores), 8), 4.2))
-    lines = {}
-    for axes, score in zip(figure.subplots(1, len(scores), squeeze=False)[0], scores, strict=True):
-        for number, group in enumerate(groups):
-            line = _draw_group(axes, group.finished, score, against, line_style(number))
-            lines[", ".join(group.setting.values()) or "all seeds"] = line
-        axes.set(xlabel=AXIS_LABELS[against], ylabel=f"held-out {legible(score)}")
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=against == "steps"))
+    figure, (panels,) = new_figure(1, len(scores), (5.5, 3.1) if len(scores) == 1 else (3.1, 2.7))
+    for axes, score in zip(panels, scores, strict=True):
+        lines = [
+            _draw_group(axes, group.finished, score, against, style)
+            for group, style in zip(groups, styles, strict=True)
+        ]
+        name = SCORE_LABELS.get(score) or legible(score)
+        axes.set(xlabel=AXIS_LABELS[against], ylabel=f"Held-out {name}")
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5], integer=against == "steps"))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
         axes.set_xlim(left=0)
-        axes.grid(alpha=0.3)
-    add_legend(figure, list(lines.values()), lines, title=legible(", ".join(groups[0].setting)))
+        axes.grid()
+    add_legend(figure, lines, (entry.label for entry in entries), _about_bands(groups))
     return figure
+
+
+def _about_bands(groups: Sequence[Group]) -> str:
+    counts = [len(group.finished) for group in groups]
+    if max(counts) == 1:
+        return ""
+    seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    return f"Lines are means of {seeds} seeds; bands span the best and the worst."
 
 
 def _draw_group(
@@ -101,8 +94,9 @@ def _draw_group(
     steps = sorted(set.intersection(*map(set, curves)))
     values = np.array([[curve[step] for step in steps] for curve in curves])
     x = np.array(steps) * (1 if against == "steps" else _seconds_per_step(runs))
-    axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
-    return axes.plot(x, values.mean(0), marker="o", markersize=3, linewidth=1.2, **style)[0]
+    axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.18, lw=0)
+    marked = slice(None, None, -max(len(steps) // MOST_MARKERS, 1))  # The last point has one.
+    return axes.plot(x, values.mean(0), markevery=marked, **style)[0]
 
 
 def _seconds_per_step(runs: Sequence[Result]) -> float:
@@ -139,72 +133,132 @@ class Histogram:
         return math.sqrt(max(self.squares / count - (self.total / count) ** 2, 0))
 
 
+@styled()
 def draw_map(title: str, attention: AttentionMap) -> Figure:
     """A panel for each head. Colours follow the square root, or small weights would not show."""
     count = min(len(attention.tokens), MOST_TOKENS_DRAWN)
     labels = [_label(token) for token in attention.tokens[:count]]
-    longest = max(map(len, labels))
-    side = max(0.105 * count, 1.6) + 0.06 * longest + 0.5
-    figure, panels = _grid(len(attention.weights), (side, side + 0.1), most_columns=4)
+    longest, heads = max(map(len, labels)), len(attention.weights)
+    side, margin = max(0.1 * count, 1.3), 0.06 * longest
+    figure, panels = _grid(heads, (side + 0.1, side + 0.3), 3 if heads in (6, 9) else 4)
+    figure.set_size_inches(*figure.get_size_inches() + margin + (1.2, 0.6))
     for head, axes in enumerate(panels):
         weights = attention.weights[head, :count, :count]
-        image = axes.imshow(weights, "Blues", norm=PowerNorm(0.5, 0, 1), interpolation="nearest")
-        axes.set_xticks(range(count), labels, rotation=90 if longest > 2 else 0)
-        axes.set_yticks(range(count), labels)
+        image = axes.imshow(weights, "bone_r", norm=PowerNorm(0.5, 0, 1), interpolation="none")
+        axes.set(title=f"Head {head}", xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="0.7")
         axes.tick_params(length=0, labelsize=7)
-        axes.set_title(f"head {head}")
-    figure.colorbar(image, ax=panels, shrink=0.5, aspect=30, ticks=[0, 0.01, 0.1, 0.25, 0.5, 1])
+        is_leftmost, is_lowest = _on_edges(axes, heads)
+        if is_leftmost:
+            axes.set_yticks(range(count), labels)
+            axes.set_ylabel("Query")
+        if is_lowest:
+            axes.set_xticks(range(count), labels, rotation=90 if longest > 1 else 0)
+            axes.set_xlabel("Key")
+    figure.colorbar(
+        image,
+        ax=panels,
+        label="Attention weight\n(square-root scale)",
+        ticks=[0, 0.01, 0.1, 0.25, 0.5, 1],
+        format="{x:g}",
+        shrink=min(2 / figure.get_figheight(), 0.9),
+        pad=0.02,
+    )
     cut = f", first {count} of {len(attention.tokens)} tokens" * (count < len(attention.tokens))
-    figure.suptitle(f"{legible(title)}{cut}\nA row shows what its token attends to", wrap=True)
+    figure.suptitle(_wrapped(title + cut, figure.get_figwidth()))
     return figure
 
 
-def draw_histograms(models: Mapping[str, Mapping[str, Histogram]]) -> Figure:
+@styled()
+def draw_histograms(models: Mapping[Entry, Mapping[str, Histogram]]) -> Figure:
     """A panel for each layer, with the models overlaid."""
     layers = list(dict.fromkeys(layer for own in models.values() for layer in own))
     layers.sort(key=lambda layer: not layer.startswith("encoder"))
     encoders = sum(layer.startswith("encoder") for layer in layers)
+    size = (3.2, 2.4) if len(layers) <= 2 else (2, 1.9)
     # Where they fit, the encoder's layers get one row and the decoder's the next.
-    figure, panels = _grid(len(layers), (3.2, 2.5), most_columns=min(encoders or 4, 6))
+    figure, panels = _grid(len(layers), size, min(encoders or 4, 6), sharey=True)
+    styles = line_styles(entry.variant for entry in models)
     lines = {}
     for axes, layer in zip(panels, layers, strict=True):
-        for number, (name, own) in enumerate(models.items()):
+        for (entry, own), style in zip(models.items(), styles, strict=True):
             if layer in own:
-                lines[name] = axes.stairs(own[layer].shares, EDGES, **line_style(number))
-        axes.set(title=layer, yscale="log", xlabel="attention weight", xlim=(0, 1))
-        axes.sharey(panels[0])
+                stroke = {"color": style["color"], "linestyle": style["linestyle"]}
+                lines[entry] = axes.stairs(own[layer].shares, EDGES, linewidth=1.1, **stroke)
+        axes.set(title=layer_name(layer).capitalize(), yscale="log", xlim=(0, 1))
+        axes.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
         # The default labels are TeX, which is turned off for the sake of users' text.
-        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
-        axes.grid(alpha=0.3)
-    figure.supylabel("share of weights", fontsize="medium")
-    add_legend(figure, list(lines.values()), lines)
+        axes.yaxis.set(major_formatter=lambda y, _: f"{100 * y:g}", minor_formatter=NullFormatter())
+        axes.grid()
+        is_leftmost, is_lowest = _on_edges(axes, len(layers))
+        axes.set_xlabel("Attention weight" if is_lowest else "")
+        axes.set_ylabel("Share of weights (%)" if is_leftmost else "")
+    handles, labels = [lines[entry] for entry in models], [entry.label for entry in models]
+    add_legend(figure, handles, labels, f"Each bin is {EDGES[1]} wide.")
     return figure
 
 
-def draw_mixtures(models: Mapping[str, Mapping[str, Mapping[str, float]]]) -> Figure:
+@styled()
+def draw_mixtures(models: Mapping[Entry, Mapping[str, Mapping[str, float]]]) -> Figure:
     """A panel for each model, with a bar for each layer that its parts divide."""
-    names = {part for own in models.values() for parts in own.values() for part in parts}
-    colours = {name: f"C{number}" for number, name in enumerate(sorted(names))}
-    height = 0.9 + 0.3 * max(map(len, models.values()))
-    figure, panels = _grid(len(models), (7, height), most_columns=1)
+    names = dict.fromkeys(
+        part for own in models.values() for parts in own.values() for part in parts
+    )
+    styles = dict(zip(names, line_styles(names), strict=True))
+    height = 0.8 + 0.25 * max(map(len, models.values()))
+    figure, panels = _grid(len(models), (5.5, height), most_columns=1)
     bars = {}
-    for axes, (name, own) in zip(panels, models.items(), strict=True):
+    for axes, (entry, own) in zip(panels, models.items(), strict=True):
         for layer, parts in own.items():
-            starts = np.cumsum([0, *parts.values()])
+            starts = itertools.accumulate(parts.values(), initial=0.0)
             for start, (part, weight) in zip(starts, parts.items(), strict=False):
-                bars[part] = axes.barh(layer, weight, left=start, color=colours[part])
-                axes.bar_label(bars[part], fmt="%.2f", label_type="center", color="white")
-        axes.set(title=legible(name), xlim=(0, 1), xlabel="learned weight")
+                bars[part] = _draw_part(axes, layer, start, weight, styles[part])
+        axes.set(title=_wrapped(entry.label, 4.5), xlim=(0, 1), xlabel="Learned mixture weight α")
+        axes.tick_params(axis="y", length=0)
         axes.invert_yaxis()
-    add_legend(figure, list(bars.values()), bars)
+    add_legend(figure, list(bars.values()), map(label_of, bars))
     return figure
 
 
-def _grid(count: int, size: tuple[float, float], most_columns: int) -> tuple[Figure, list[Axes]]:
+def _draw_part(axes: Axes, layer: str, start: float, weight: float, style: dict[str, Any]) -> Any:
+    bar = axes.barh(
+        layer_name(layer).capitalize(),
+        weight,
+        left=start,
+        color=style["color"],
+        edgecolor="white",
+        hatch="" if style["linestyle"] == "-" else "//",  # Two plugins may share a colour.
+    )
+    if weight >= NARROWEST_LABELLED:
+        brightness = np.dot(to_rgb(style["color"]), (0.3, 0.59, 0.11))
+        ink = "black" if brightness > 0.55 else "white"
+        axes.bar_label(bar, fmt="%.2f", label_type="center", color=ink, fontsize=8)
+    return bar
+
+
+def layer_name(layer: str) -> str:
+    return layer.replace(":", " layer ")
+
+
+def _grid(
+    count: int, size: tuple[float, float], most_columns: int, **options: Any
+) -> tuple[Figure, list[Axes]]:
     columns = min(count, most_columns)
-    rows = -(-count // columns)
-    figure = Figure((max(columns * size[0] + 0.8, 6), rows * size[1] + 0.5))
-    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+    figure, grid = new_figure(-(-count // columns), columns, size, **options)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
+
+
+def _on_edges(axes: Any, count: int) -> tuple[bool, bool]:
+    """Whether no panel is to its left, and whether none is below it."""
+    _, columns, number, _ = axes.get_subplotspec().get_geometry()
+    return number % columns == 0, number + columns >= count
+
+
+def _wrapped(title: str, inches: float) -> str:
+    """Matplotlib's own wrapping reads dollar signs as TeX, whatever its settings say."""
+    return textwrap.fill(legible(title), int(CHARACTERS_AN_INCH * inches))
 
 
 def _label(token: str) -> str:

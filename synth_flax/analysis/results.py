@@ -8,13 +8,14 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from synth_flax.config.yaml_files import Layer, as_text
 from synth_flax.errors import UserError
+from synth_flax.rounding import decimals_for, decimals_for_spread, rounded, significant
 from synth_flax.tasks.task import Metrics
 
 # The values of one run in a grid, by key.
@@ -23,17 +24,18 @@ Point = dict[str, str]
 Axes = Mapping[str, Iterable[Any]] | Sequence[str]
 
 LONGEST_NAME = 120
+MOST_DIGITS = 4
 # A comma with no closing bracket ahead of it, unless another opens first.
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 FINISHED, FAILED, PENDING = "finished", "failed", "pending"
 # These entries of an evaluation count the data, so they are not scores.
 COUNTS = ("examples", "tokens", "truncated", "skipped")
-# The heading, unit and format of each cost.
-COSTS = {
-    "steps": ("steps", 1, ",.0f"),
-    "parameters": ("parameters", 1, ",.0f"),
-    "tokens_per_second": ("tokens/s", 1, ",.0f"),
-    "cache_bytes": ("cache, KiB", 1024, ",.0f"),
+# The heading of each cost, and how it is written. Counts are exact, and a speed is not.
+COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "steps": ("steps", "{:,.0f}".format),
+    "parameters": ("parameters", "{:,.0f}".format),
+    "tokens_per_second": ("tokens/s", significant),
+    "cache_bytes": ("cache, KiB", lambda count: f"{count / 1024:,.0f}"),
 }
 _FORMULA = re.compile(r"\s*[=+@-]")
 _MARKUP = re.compile(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -86,7 +88,7 @@ def _unbracketed(value: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`history` holds the rows of the run's `metrics.jsonl`."""
+    """`history` holds the rows of `metrics.jsonl`, and `variant` each layer's self-attention."""
 
     point: Point
     workdir: str
@@ -95,6 +97,7 @@ class Result:
     scores: Metrics = dataclasses.field(default_factory=dict)
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     history: Sequence[Metrics] = ()
+    variant: str = ""
 
     def curve(self, key: str) -> dict[int, float]:
         rows = (row for row in self.history if row.get(key) is not None)
@@ -131,6 +134,9 @@ class Group(NamedTuple):
     def finished(self) -> list[Result]:
         return [run for run in self.runs if run.status == FINISHED]
 
+    def values(self, name: str) -> list[float]:
+        return [run.figures[name] for run in self.finished if name in run.figures]
+
 
 def group_seeds(results: Sequence[Result]) -> list[Group]:
     groups: dict[tuple[str, ...], Group] = {}
@@ -157,11 +163,26 @@ def to_csv(results: Sequence[Result]) -> str:
     return text.getvalue()
 
 
+def from_csv(text: str) -> list[Result]:
+    """The runs of `to_csv`, without their histories and variants."""
+    results = []
+    for row in csv.DictReader(io.StringIO(text)):
+        keys = list(row)
+        point = {key: _as_given(row.pop(key)) for key in keys[: keys.index("status")]}
+        words = [_as_given(row.pop(key)) for key in ("workdir", "status", "error")]
+        numbers = {key: float(cell) for key, cell in row.items() if cell}
+        sizes = {key: int(numbers[key]) for key in ("parameters", "cache_bytes") if key in numbers}
+        scores: Metrics = {key: numbers[key] for key in numbers if key not in (*COSTS, "seconds")}
+        results.append(Result(point, words[0], words[1], words[2], scores, sizes))
+    return results
+
+
 def to_markdown(results: Sequence[Result]) -> str:
     groups, scores = group_seeds(results), headline_scores(results)
-    keys, costs = list(groups[0].setting), [heading for heading, _, _ in COSTS.values()]
+    keys, costs = list(groups[0].setting), [heading for heading, _ in COSTS.values()]
+    decimals = {name: _decimals([group.values(name) for group in groups]) for name in scores}
     table = tabulate(
-        [_row(group, scores) for group in groups],
+        [_row(group, decimals) for group in groups],
         [*map(_escaped, keys), "runs", *map(_escaped, scores), *costs],
         "github",
         disable_numparse=True,
@@ -173,35 +194,46 @@ def to_markdown(results: Sequence[Result]) -> str:
     return "\n\n".join([table, *notes]) + "\n"
 
 
-def _row(group: Group, scores: Sequence[str]) -> list[str]:
-    def values(name: str) -> list[float]:
-        return [run.figures[name] for run in group.finished if name in run.figures]
-
+def _row(group: Group, decimals: Mapping[str, int]) -> list[str]:
     done, asked = len(group.finished), len(group.runs)
     return [
         *map(_escaped, group.setting.values()),
         str(done) if done == asked else f"{done} of {asked}",
-        *(_mean_and_spread(values(name), 3 if name == "loss" else 2) for name in scores),
+        *(_mean_and_spread(group.values(name), most) for name, most in decimals.items()),
         *(
-            format(statistics.fmean(values(name)) / unit, form) if values(name) else ""
-            for name, (_, unit, form) in COSTS.items()
+            write(statistics.fmean(values)) if (values := group.values(name)) else ""
+            for name, (_, write) in COSTS.items()
         ),
     ]
 
 
-def _mean_and_spread(values: Sequence[float], decimals: int) -> str:
+def _decimals(column: Sequence[Sequence[float]]) -> int:
+    """A column's rows are rounded alike, by their typical spread over seeds."""
+    finite = [values for values in column if all(map(math.isfinite, values))]
+    spreads = [statistics.stdev(values) for values in finite if len(set(values)) > 1]
+    if not spreads:
+        return MOST_DIGITS
+    # A diverged setting's huge spread must not take whole numbers from the other rows.
+    return min(max(decimals_for_spread(statistics.median_low(spreads)), 0), MOST_DIGITS)
+
+
+def _mean_and_spread(values: Sequence[float], most_decimals: int) -> str:
     if not values:
         return ""
     mean = statistics.fmean(values)
-    form = f".{decimals}{'e' if abs(mean) >= 1e7 else 'f'}"
+    decimals = min(decimals_for(mean or 1, MOST_DIGITS), most_decimals)
     if len(values) == 1 or not math.isfinite(mean):
-        return format(mean, form)
-    return f"{mean:{form}} ± {statistics.stdev(values):{form}}"
+        return rounded(mean, decimals)
+    return f"{rounded(mean, decimals)} ± {rounded(statistics.stdev(values), decimals)}"
 
 
 def _not_a_formula(text: str) -> str:
     """A spreadsheet would run a cell that starts as a formula does."""
     return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _as_given(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
 def _escaped(text: str) -> str:

@@ -1,105 +1,190 @@
-"""Draws a report: bars at one length, and lines over several."""
+"""Draws a report from its JSON: bars at one length, and lines over several."""
 
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from synth_flax.benchmark.report import Report
+from synth_flax.benchmark.report import timed
 from synth_flax.benchmark.sweep import COMPILED, OUT_OF_MEMORY, Row
+from synth_flax.figures import (
+    FORMATS,
+    add_legend,
+    colour_of,
+    label_of,
+    legible,
+    line_styles,
+    new_figure,
+    save_figure,
+    styled,
+)
+from synth_flax.rounding import significant
 
-PEERS = {"flax": "0.75", "jax": "0.55", "torch": "0.35"}
-TIMED = {"tokens_per_second": "tokens/s", "scratch_mib": "scratch memory, MiB"}
+Record = Mapping[str, Any]
+
+SPEED = "tokens_per_second"
+TIMED = {SPEED: "Throughput (tokens/s)", "scratch_mib": "Scratch memory (MiB)"}
 COUNTED = {
-    "compiler_gflop": "compiler's GFLOP",
-    "compiler_accessed_mib": "accessed, MiB",
-    "scratch_mib": "scratch memory, MiB",
+    "compiler_gflop": "Compiler's count (GFLOP)",
+    "compiler_accessed_mib": "Memory accessed (MiB)",
+    "scratch_mib": "Scratch memory (MiB)",
 }
+TITLES = {
+    "layer": "One attention layer, forward and backward",
+    "train": "A training step",
+    "decode": "Decoding",
+}
+MOST_LENGTHS_UPRIGHT = 6
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(record: Record, path: str | os.PathLike[str]) -> None:
+    """`record` is what `--output` writes. A name with another ending also gets the PNG."""
+    png, *_ = save_figure(draw_report(record), path)
+    if Path(path).suffix[1:].lower() not in FORMATS:
+        Path(path).write_bytes(png.read_bytes())
+
+
+@styled()
+def draw_report(record: Record) -> Figure:
     """A row of panels for each batch and dtype."""
-    compiled = any(row["status"] == COMPILED for row in report.rows)
-    measures = COUNTED if compiled else TIMED
+    rows = record["results"]
+    compiled = any(row["status"] == COMPILED for row in rows)
     groups: dict[str, list[Row]] = {}
-    for row in report.rows:
+    for row in rows:
         groups.setdefault(f"batch {row['batch']}, {row['dtype']}", []).append(row)
-    names = dict.fromkeys(row["variant"] for row in report.rows if row["variant"] not in PEERS)
-    colours = PEERS | {name: colormaps["tab10"](i % 10) for i, name in enumerate(names)}
-    draw = _lines if len({row["length"] for row in report.rows}) > 1 else _bars
+    draw = _line_panels if len({row["length"] for row in rows}) > 1 else _bar_panels
+    figure, grid = draw(list(groups.values()), COUNTED if compiled else TIMED, record)
+    if len(groups) > 1:
+        for panels, group in zip(grid, groups, strict=True):
+            panels[0].set_title(group.capitalize(), loc="left")
+    title = TITLES[record["benchmark"]] + f" ({COMPILED})" * compiled
+    setup = textwrap.wrap(legible(_setup(record)), int(13 * figure.get_figwidth()))
+    figure.suptitle("\n".join([title, *setup]))
+    figure.set_figheight(figure.get_figheight() + 0.16 * (1 + len(setup)))
+    return figure
 
-    figure = Figure((12, 0.8 + 3.6 * len(groups)), layout="constrained")
-    title = f"benchmark {report.benchmark}{f' ({COMPILED})' if compiled else ''}: {report.heading}"
-    figure.suptitle(textwrap.fill(title, 140), fontsize="medium")
-    grid = figure.subplots(len(groups), len(measures), squeeze=False)
-    for panels, (group, rows) in zip(grid, groups.items(), strict=True):
+
+def _setup(record: Record) -> str:
+    """The device and the sizes that all panels share. The JSON has the rest."""
+    device = record["device"]
+    if device == "cpu":
+        device = f"{record['hardware']['cores']} CPU cores"
+    sizes = ["layers", "width", "heads", "batch", "length"]
+    names = "".join(row["variant"] for row in record["results"])
+    sizes += ["window"] if "local_" in names or "_window" in names else []
+    words = [f"{key} {record[key]:,}" for key in sizes if isinstance(record.get(key), int)]
+    words += [f"{key} {record[key]}" for key in ("data", "fsdp", "tensor") if record[key] > 1]
+    words += [record["dtype"]] if isinstance(record["dtype"], str) else []
+    words += [flag for flag in ("causal", "padded", "packed") if record.get(flag)]
+    return f"{device}; {', '.join(words)}"
+
+
+def _bar_panels(
+    groups: Sequence[Sequence[Row]], measures: Mapping[str, str], record: Record
+) -> tuple[Figure, Any]:
+    size = (3.4, 0.75 + 0.22 * len(groups[0]))
+    figure, grid = new_figure(len(groups), len(measures), size, sharey="row")
+    for panels, rows in zip(grid, groups, strict=True):
         for axes, (key, label) in zip(panels, measures.items(), strict=True):
-            axes.set_title(f"{label}\n{group}", fontsize="medium")
-            axes.spines[["top", "right"]].set_visible(False)
-            draw(axes, rows, key, colours)
-    if draw is _lines:
-        figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    figure.savefig(path, format="png", dpi=120)
+            _draw_bars(axes, rows, key)
+            axes.set_xlabel(label)
+    if whiskers := [line for axes in grid.flat for line in axes.lines]:
+        about = f"Slowest to fastest of {record['repeats']} runs; the bar is the median"
+        add_legend(figure, whiskers[:1], [about])
+    return figure, grid
 
 
-def _bars(axes: Axes, rows: Sequence[Row], key: str, colours: Mapping[str, Any]) -> None:
+def _draw_bars(axes: Axes, rows: Sequence[Row], key: str) -> None:
     for place, row in enumerate(rows):
         value, low, high = _spread(row, key) if key in row else (0, 0, 0)
-        axes.barh(place, value, color=colours[row["variant"]])
+        axes.barh(place, value, height=0.72, color=colour_of(row["variant"]))
         if low < high:
-            axes.plot([low, high], [place, place], color="black")
-        remarks = [_number(value) if key in row else "", _caveat(row, key)]
-        axes.text(high, place, "  " + "  ".join(filter(None, remarks)), va="center", size="small")
-    axes.set_yticks(range(len(rows)), [row["variant"] for row in rows])
-    axes.xaxis.set_major_formatter(lambda value, _: _number(value))
-    axes.locator_params(axis="x", nbins=5)
+            halo = [withStroke(linewidth=1.8, foreground="white")]  # It shows on a dark bar.
+            axes.plot([low, high], [place, place], "k|-", linewidth=0.8, path_effects=halo)
+        number = "" if key not in row else timed(value, row) if key == SPEED else significant(value)
+        remark = "  " + ", ".join(filter(None, [number, _caveat(row, key)]))
+        axes.text(high, place, remark, va="center", size=7.5)
+    axes.set_yticks(range(len(rows)), [legible(label_of(row["variant"])) for row in rows])
+    axes.tick_params(axis="y", length=0)
+    axes.xaxis.set_major_formatter(_tick)
+    axes.locator_params(axis="x", nbins=4)
     axes.margins(x=0.25)
     axes.set_xlim(left=0)
-    axes.invert_yaxis()
+    axes.set_ylim(len(rows) - 0.4, -0.6)
 
 
-def _lines(axes: Axes, rows: Sequence[Row], key: str, colours: Mapping[str, Any]) -> None:
-    for name in dict.fromkeys(row["variant"] for row in rows):
-        own = sorted((r for r in rows if r["variant"] == name), key=lambda row: row["length"])
-        caveats = dict.fromkeys(filter(None, (_caveat(row, key) for row in own)))
-        label = f"{name} ({'; '.join(caveats)})" if caveats else name
-        lengths = [row["length"] for row in own if row.get(key)]
-        spreads = [_spread(row, key) for row in own if row.get(key)]
+def _line_panels(
+    groups: Sequence[Sequence[Row]], measures: Mapping[str, str], record: Record
+) -> tuple[Figure, Any]:
+    names = dict.fromkeys(row["variant"] for rows in groups for row in rows)
+    styles = dict(zip(names, line_styles(names), strict=True))
+    figure, grid = new_figure(len(groups), len(measures), (3.4, 2.9))
+    for panels, rows in zip(grid, groups, strict=True):
+        for axes, (key, label) in zip(panels, measures.items(), strict=True):
+            _draw_lines(axes, rows, key, styles)
+            unit = "Tokens in the cache" if record["benchmark"] == "decode" else "Length (tokens)"
+            axes.set(xlabel=unit, ylabel=label)
+            _note_caveats(axes, rows, key)
+    about = f"Speeds are medians of {record['repeats']} runs; bands span the slowest and fastest."
+    add_legend(figure, grid[0, 0].lines, map(label_of, names), about if SPEED in measures else "")
+    return figure, grid
+
+
+def _draw_lines(
+    axes: Axes, rows: Sequence[Row], key: str, styles: Mapping[str, dict[str, Any]]
+) -> None:
+    drawn = sorted((row for row in rows if row.get(key)), key=lambda row: row["length"])
+    for name, style in styles.items():
+        own = [row for row in drawn if row["variant"] == name]
+        lengths, spreads = [row["length"] for row in own], [_spread(row, key) for row in own]
         values, lows, highs = ([spread[i] for spread in spreads] for i in range(3))
-        axes.plot(lengths, values, "o--" if name in PEERS else "o-", c=colours[name], label=label)
-        axes.fill_between(lengths, lows, highs, color=colours[name], alpha=0.15, linewidth=0)
-    if any(row.get(key) for row in rows):
+        axes.plot(lengths, values, **style)
+        axes.fill_between(lengths, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    if drawn:
         axes.set(xscale="log", yscale="log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     ticks = sorted({row["length"] for row in rows})
-    axes.set_xticks(ticks, map(str, ticks))
+    slant = 45 if len(ticks) > MOST_LENGTHS_UPRIGHT else 0
+    axes.set_xticks(ticks, map(_tick, ticks), rotation=slant)
     axes.set_xticks([], minor=True)
-    axes.set_xlabel("length")
-    axes.yaxis.set_major_formatter(lambda value, _: _number(value))
+    axes.yaxis.set_major_formatter(_tick)
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.grid(alpha=0.3)
+    axes.grid()
+
+
+def _note_caveats(axes: Axes, rows: Sequence[Row], key: str) -> None:
+    """Says below a panel why a line is missing, short or doubtful."""
+    names: dict[str, dict[str, None]] = {}
+    for row in rows:
+        if caveat := _caveat(row, key):
+            where = f" at {row['length']:,}" if caveat == OUT_OF_MEMORY else ""
+            names.setdefault(caveat, {})[label_of(row["variant"]) + where] = None
+    notes = [f"{caveat.capitalize()}: {', '.join(own)}." for caveat, own in names.items()]
+    if lines := textwrap.wrap(legible(" ".join(notes)), 48):
+        below = {"xycoords": axes.xaxis.label, "textcoords": "offset points", "va": "top"}
+        axes.annotate("\n".join(lines), (0.5, 0), (0, -3), ha="center", size=7, **below)
 
 
 def _spread(row: Row, key: str) -> tuple[float, float, float]:
     """The value, and for a speed also that of the slowest and of the fastest run."""
-    if key != "tokens_per_second":
+    if key != SPEED:
         return row[key], row[key], row[key]
     work = row[key] * row["median_ms"]
     return row[key], work / row["max_ms"], work / row["min_ms"]
 
 
 def _caveat(row: Row, key: str) -> str:
-    if row["status"] == OUT_OF_MEMORY:
-        return OUT_OF_MEMORY
     if key not in row:
-        return "no figure"
+        return OUT_OF_MEMORY if row["status"] == OUT_OF_MEMORY else "not measured"
     return "miscounted" if key.startswith("compiler") and row["miscounted"] else ""
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _tick(value: float, _position: Any = None) -> str:
+    return f"{value:,.10g}"

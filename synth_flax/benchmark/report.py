@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,38 +16,59 @@ import jax
 from tabulate import tabulate
 
 from synth_flax.benchmark.sweep import BASELINES, Point, Row
+from synth_flax.rounding import decimals_for, rounded, significant
 
 PACKAGES = ("synth-flax", "jax", "jaxlib", "libtpu", "flax", "optax", "numpy", "torch")
 # Variables of the environment that change timings.
 SWITCHES = re.compile(r"XLA_FLAGS|XLA_PYTHON_CLIENT_\w+|MALLOC_\w+|OMP_NUM_THREADS")
 
-# The heading and format of each key that the table shows, in order.
-COLUMNS = {
-    "variant": ("variant", ""),
-    **{key: (key, "") for key in Point._fields},
-    "median_ms": ("median\nms", ",.2f"),
-    "min_ms": ("min\nms", ",.2f"),
-    "max_ms": ("max\nms", ",.2f"),
-    **{f"speedup_over_{name}": (f"speed over\n{name}", ".2f") for name in BASELINES},
-    "tokens_per_second": ("tokens/s", ",.0f"),
-    "gflops_per_second": ("useful\nGFLOP/s", ",.1f"),
-    "matmul_share": ("of matrix\nproduct", ".0%"),
-    "useful_gflop": ("useful\nGFLOP", ",.1f"),
-    "compiler_gflop": ("compiler's\nGFLOP", ",.1f"),
-    "compiler_accessed_mib": ("accessed\nMiB", ",.0f"),
-    "scratch_mib": ("scratch\nMiB", ",.1f"),
-    "memory_mib": ("memory\nMiB", ",.1f"),
-    "cache_mib": ("cache\nMiB", ",.1f"),
-    "parameters": ("parameters", ","),
-    "compile_s": ("compile\ns", ".1f"),
-    "miscounted": ("miscounted", ""),
-    "run_ms": ("in the run\nms", ",.2f"),
-    "step_ms": ("bare step\nms", ",.2f"),
-    "overhead": ("overhead", "+.1%"),
-    "min_overhead": ("min", "+.1%"),
-    "max_overhead": ("max", "+.1%"),
-    "status": ("status", ""),
-    "note": ("note", ""),
+# Writes a value of a row. None is for text.
+Form = Callable[[float, Row], str] | None
+
+
+def timed(value: float, row: Row) -> str:
+    """A figure that follows from a row's median time: three digits, or two if its runs vary."""
+    # Of the default seven runs, the median's standard error is about a sixth of their range.
+    error = value * (row["max_ms"] - row["min_ms"]) / row["median_ms"] / 6
+    finest = decimals_for(value, 3)
+    return rounded(value, finest - 1 if error >= 10.0 ** (1 - finest) else finest)
+
+
+def _digits(count: int) -> Form:
+    return lambda value, _: significant(value, count)
+
+
+def _formatted(form: str) -> Form:
+    return lambda value, _: format(value, form)
+
+
+# The heading and form of each key that the table shows, in order.
+COLUMNS: dict[str, tuple[str, Form]] = {
+    "variant": ("variant", None),
+    **{key: (key, None) for key in Point._fields},
+    "median_ms": ("median\nms", timed),
+    "min_ms": ("min\nms", timed),
+    "max_ms": ("max\nms", timed),
+    **{f"speedup_over_{name}": (f"speed over\n{name}", timed) for name in BASELINES},
+    "tokens_per_second": ("tokens/s", timed),
+    "gflops_per_second": ("useful\nGFLOP/s", timed),
+    "matmul_share": ("of matrix\nproduct", _formatted(".0%")),
+    "useful_gflop": ("useful\nGFLOP", _digits(3)),
+    "compiler_gflop": ("compiler's\nGFLOP", _digits(3)),
+    "compiler_accessed_mib": ("accessed\nMiB", _digits(3)),
+    "scratch_mib": ("scratch\nMiB", _digits(3)),
+    "memory_mib": ("memory\nMiB", _digits(3)),
+    "cache_mib": ("cache\nMiB", _digits(3)),
+    "parameters": ("parameters", _formatted(",")),
+    "compile_s": ("compile\ns", _digits(2)),
+    "miscounted": ("miscounted", None),
+    "run_ms": ("in the run\nms", _digits(3)),
+    "step_ms": ("bare step\nms", _digits(3)),
+    "overhead": ("overhead", _formatted("+.1%")),
+    "min_overhead": ("min", _formatted("+.1%")),
+    "max_overhead": ("max", _formatted("+.1%")),
+    "status": ("status", None),
+    "note": ("note", None),
 }
 
 
@@ -78,10 +99,7 @@ class Report:
         hidden |= {"status"} if values("status") == {"ok"} else set()
         hidden |= {"useful_gflop"} if values("median_ms") else set()
         shown = {key: form for key, form in COLUMNS.items() if values(key) and key not in hidden}
-        cells = [
-            [format(row[key], form) if key in row else "" for key, (_, form) in shown.items()]
-            for row in self.rows
-        ]
+        cells = [[_cell(row, key, form) for key, (_, form) in shown.items()] for row in self.rows]
         table = tabulate(
             cells,
             [heading for heading, _ in shown.values()],
@@ -89,7 +107,7 @@ class Report:
             colalign=["right" if form else "left" for _, form in shown.values()],
         )
         if rates := sorted(values("matmul_gflops_per_second")):
-            span = dict.fromkeys(f"{rate:,.0f}" for rate in (rates[0], rates[-1]))
+            span = dict.fromkeys(significant(rate) for rate in (rates[0], rates[-1]))
             table += f"\nThe matrix product ran at {' to '.join(span)} GFLOP/s."
         if any(values("miscounted")):
             table += "\nThe compiler counts a loop's body once, and a kernel as it declares itself."
@@ -98,6 +116,12 @@ class Report:
     @property
     def _setup(self) -> dict[str, Any]:
         return {"device": self.devices[0].device_kind, "jax": jax.__version__, **self.settings}
+
+
+def _cell(row: Row, key: str, form: Form) -> str:
+    if key not in row:
+        return ""
+    return form(row[key], row) if form else str(row[key])
 
 
 def _joined(value: Any) -> str:

@@ -1,5 +1,6 @@
 """`benchmark`: timing under jit."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,7 +84,7 @@ def sweep_options(
         ),
         json_option,
         output_option,
-        _file_option("--plot", "Draw a PNG here."),
+        _file_option("--plot", "Draw here, as a .png, a .pdf and an .svg of this name."),
     ]
 
     def decorate(command: Any) -> Any:
@@ -183,7 +184,7 @@ def _sweep(
     if plot:
         from synth_flax.benchmark.plot import save_plot
 
-        save_plot(report, plot)
+        save_plot(json.loads(report.json()), plot)
 
 
 def _show(report: "Report", as_json: bool, output: Path | None) -> None:

@@ -117,7 +117,6 @@ def inspect(
     Without text, a model reads its evaluation data.
     """
     from synth_flax.analysis import inspecting
-    from synth_flax.analysis.plots import EDGES
     from synth_flax.pretrained.locate import may_exist
 
     # The runs of a comparison have = in their names too.
@@ -128,10 +127,4 @@ def inspect(
     if (sources and file) or (targets and not sources):
         raise click.UsageError("give either --text, with any --target, or --input")
     texts = inspecting.Texts(sources, targets, file, examples)
-    rows = [
-        (name, layer, histogram.deviation, histogram.shares[0])
-        for name, found in inspecting.inspect(models, overrides, texts, output).items()
-        for layer, histogram in found.histograms.items()
-    ]
-    headings = ["model", "layer", "standard deviation", f"share below {EDGES[1]}"]
-    echo(tabulate(rows, headings, "plain", floatfmt=".4f", disable_numparse=[0]))
+    echo(inspecting.to_table(inspecting.inspect(models, overrides, texts, output)))

@@ -2,7 +2,6 @@ import csv
 import io
 import random
 import signal
-import statistics
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis import plots
+from synth_flax.analysis.comparing import redraw
 from synth_flax.analysis.plots import draw_curves
 from synth_flax.analysis.results import (
     FAILED,
@@ -24,6 +23,7 @@ from synth_flax.analysis.results import (
 from synth_flax.cli.main import main
 from synth_flax.errors import UserError
 from synth_flax.experiment.trainer import Trainer
+from synth_flax.figures import save_figure
 from synth_flax.parallel.mesh import MeshMode
 from tests.runs import SMALL, logged, write_text
 
@@ -73,6 +73,12 @@ def test_a_grid_shares_its_data_order_survives_failures_and_resumes(compare, mon
     assert float(dot["seconds"]) > 0 and len(logged(dot["workdir"], "eval/loss")) == 6
     for name in ("steps", "time"):
         assert Image.open(f"out/quality_by_{name}.png").format == "PNG"
+    written = {path: path.read_bytes() for path in Path("out").glob("quality_by_*")}
+    written[Path("out/results.md")] = result.stdout.encode()
+    for path in written:
+        path.unlink()
+    redraw("out")
+    assert len(written) == 7 and {path: path.read_bytes() for path in written} == written
 
     changed = compare("--over", "model.attention=random", "optimizer.learning_rate=0.5")
     assert "optimizer.learning_rate was 0.003 and is now 0.5" in changed.stderr
@@ -174,7 +180,7 @@ def test_the_table_has_the_mean_and_spread_of_the_finished_seeds():
     _, _, row, *notes = to_markdown(results).splitlines()
     assert [cell.strip() for cell in row.split("|")[1:4]] == [
         *("a", "3 of 4"),
-        f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}",
+        "2.3 ± 1.5",
     ]
     assert notes[-1] == "Failed, data.prefix=a seed=3: no memory"
 
@@ -193,8 +199,7 @@ def test_users_text_stays_text(tmp_path):
     assert cells == ["'=1+1", *AWKWARD[1:-1]]
     table = to_markdown(results)
     assert all(text in table for text in (r"a\|b", r"\$x^\$", r"\_日本\_", r"\<b\>", "two lines"))
-    with plots.styled():
-        figure = draw_curves(results, "steps")
-        plots.save(figure, tmp_path / "a.png")
+    figure = draw_curves(results, "steps")
+    save_figure(figure, tmp_path / "a")
     labels = [text.get_text() for text in figure.legends[0].texts]
-    assert labels[2:4] == ["$x^$", r"_\u65e5\u672c_"]
+    assert labels[2:4] == ["data.prefix=$x^$", r"data.prefix=_\u65e5\u672c_"]

@@ -9,12 +9,14 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis import inspecting, plots
+from synth_flax.analysis import inspecting
+from synth_flax.analysis.legends import Entry
 from synth_flax.analysis.plots import Histogram, draw_histograms, draw_map, draw_mixtures
 from synth_flax.cli.main import main
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
+from synth_flax.figures import save_figure
 from synth_flax.inference.attention_maps import AttentionMap, attention_maps, mixture_weights
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.self_attention import SynthesizerAttention
@@ -114,7 +116,10 @@ def test_inspect_overlays_checkpoints_on_the_runs_own_evaluation_data(tmp_path, 
         [model, f"decoder:{layer}"] for model in models for layer in (0, 1)
     ]
     assert "not drawn by this command: attention_encoder_0 in" in result.stderr
-    pictures = {path.stem for path in Path("out").iterdir() if Image.open(path).format == "PNG"}
+    pictures = {path.stem for path in Path("out").glob("*.pdf")}
+    assert all(Image.open(f"out/{name}.png").format == "PNG" for name in pictures)
+    legend = Path("out/histograms.svg").read_text("utf-8")
+    assert "step=4</text>" in legend and "seed=0" not in legend
     assert pictures >= {"histograms", "model_1_attention_decoder_0", "model_2_attention_decoder_1"}
 
 
@@ -132,12 +137,13 @@ def test_with_no_text_to_read_nothing_is_written(tmp_path, monkeypatch, more, me
 def test_histograms_and_mixtures_draw_their_numbers():
     sharp, flat = Histogram(), Histogram()
     sharp.add(np.eye(4)[None], causal=False), flat.add(np.full((1, 4, 4), 0.25), causal=False)
-    (axes,) = draw_histograms({"a": {"encoder:0": sharp}, "b": {"encoder:0": flat}}).axes
+    a, b = Entry("random", "a"), Entry("dense", "b")
+    (axes,) = draw_histograms({a: {"encoder:0": sharp}, b: {"encoder:0": flat}}).axes
     drawn = [{i: y for i, y in enumerate(line.get_data().values) if y} for line in axes.patches]
     assert drawn == [{0: 0.75, 49: 0.25}, {12: 1}]
     ticks = [label.get_text() for label in axes.get_yticklabels(which="both")]
-    assert "1" in ticks and not any("$" in tick for tick in ticks)
-    (axes,) = draw_mixtures({"a": {"decoder:0": {"random": 0.25, "dense": 0.75}}}).axes
+    assert "100" in ticks and not any("$" in tick for tick in ticks)
+    (axes,) = draw_mixtures({a: {"decoder:0": {"random": 0.25, "dense": 0.75}}}).axes
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(0, 0.25), (0.25, 0.75)]
 
 
@@ -157,9 +163,8 @@ def test_a_histogram_counts_each_visible_weight_once(causal):
 @pytest.mark.filterwarnings("error")
 def test_any_token_is_drawn_as_text(tmp_path):
     tokens = ["$a^$", " кот", "\n", "日", "x" * 99]
-    with plots.styled():
-        figure = draw_map("$run^$", AttentionMap(tokens, np.eye(5)[None]))
-        plots.save(figure, tmp_path / "a.png")
+    figure = draw_map("$run^$", AttentionMap(tokens, np.eye(5)[None]))
+    save_figure(figure, tmp_path / "a")
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert labels == ["$a^$", "·кот", r"\n", r"\u65e5", "x" * 13 + "…"]
 

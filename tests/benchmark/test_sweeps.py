@@ -7,6 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from synth_flax.benchmark.report import timed
 from synth_flax.cli.main import main
 
 LAYER = "layer --width 8 --heads 2 --batch 4 --length 4 --repeats 2"
@@ -21,7 +22,7 @@ def run(line, code=0):
 
 
 def test_a_sweep_gives_a_table_json_and_a_plot(tmp_path):
-    files = f"--output {tmp_path}/new/a.json --plot {tmp_path}/new/a.png"
+    files = f"--output {tmp_path}/new/a.json --plot {tmp_path}/new/a.pdf"
     table = run(f"{LAYER} --variants dot_product --length 4,8 --tensor 2 {files}")
     report = json.loads((tmp_path / "new/a.json").read_text())
     rows = report["results"]
@@ -37,22 +38,31 @@ def test_a_sweep_gives_a_table_json_and_a_plot(tmp_path):
     assert ours["tokens_per_second"] == pytest.approx(4 * 8 / seconds)
     product = 1e9 * ours["matmul_gflops_per_second"]
     assert ours["matmul_share"] == pytest.approx(flops / seconds / product)
-    assert f"{ours['tokens_per_second']:,.0f}" in table.splitlines()[-2]
+    assert timed(ours["tokens_per_second"], ours) in table.splitlines()[-2]
     assert (tmp_path / "new/a.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "new/a.pdf").read_bytes().startswith(b"%PDF")
+    assert ">Dot Product</text>" in (tmp_path / "new/a.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("slowest", "written"), [(101, "45,700"), (130, "46,000")])
+def test_a_speed_loses_a_digit_if_its_runs_vary(slowest, written):
+    assert timed(45678.9, {"min_ms": 99, "median_ms": 100, "max_ms": slowest}) == written
 
 
 def test_running_out_of_memory_is_a_row(tmp_path):
     options = "--variants dense+dot_product --peers none --memory-limit 1e-9 --json"
-    (row,) = json.loads(run(f"{LAYER} {options} --plot {tmp_path}/a.png"))["results"]
+    (row,) = json.loads(run(f"{LAYER} {options} --plot {tmp_path}/a"))["results"]
+    assert (tmp_path / "a").read_bytes().startswith(b"\x89PNG")
     assert row["status"] == "out of memory" and row["memory_mib"] > 0 and "median_ms" not in row
 
 
-def test_compiling_alone_is_labelled_and_owns_up_to_loops():
-    options = "--variants dot_product --length 1024 --compile-only --json"
+def test_compiling_alone_is_labelled_and_owns_up_to_loops(tmp_path):
+    options = f"--variants dot_product --length 1024 --compile-only --json --plot {tmp_path}/a.svg"
     flax, ours = json.loads(run(f"{LAYER} {options}"))["results"]
     assert flax["status"] == "compiled, not run" and "median_ms" not in flax
     assert flax["compiler_gflop"] > flax["useful_gflop"]
     assert (flax["miscounted"], ours["miscounted"]) == ("", "loops")
+    assert "miscounted</text>" in (tmp_path / "a.svg").read_text("utf-8")
 
 
 def test_the_train_step_runs_sharded_on_packed_rows():
