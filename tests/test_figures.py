@@ -39,6 +39,13 @@ def test_the_three_files_keep_their_text_and_depend_on_no_date_or_setting(tmp_pa
     assert b">$a^$ &lt;b&gt;</text>" in svg
 
 
+@pytest.mark.pod
+def test_the_three_files_can_go_to_a_bucket(bucket):
+    save_figure(drawn(), bucket.url("pictures/a"))
+    assert sorted(bucket.names()) == ["pictures/a.pdf", "pictures/a.png", "pictures/a.svg"]
+    assert bucket.get("pictures/a.pdf").startswith(b"%PDF")
+
+
 def test_only_peers_are_grey_and_no_other_name_takes_a_built_in_colour():
     colours = {colour_of(name) for name in OURS}
     others = {colour_of(f"mine_{number}") for number in range(99)} | {colour_of("random+dense")}

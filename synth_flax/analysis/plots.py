@@ -56,10 +56,11 @@ CHARACTERS_AN_INCH = 13
 @styled()
 def draw_curves(results: Sequence[Result], against: Against) -> Figure:
     """A line for each group's mean, in a band from its best seed to its worst."""
-    groups = [group for group in group_seeds(results) if group.finished]
-    entries = name_settings(
-        [group.setting for group in groups], [group.finished[0].variant for group in groups]
-    )
+    grid = group_seeds(results)
+    # Unfinished settings are named too, so that a line keeps its name while the grid fills.
+    variants = [(group.finished or group.runs)[0].variant for group in grid]
+    named = zip(grid, name_settings([group.setting for group in grid], variants), strict=True)
+    groups, entries = zip(*(pair for pair in named if pair[0].finished), strict=True)
     styles = line_styles(entry.variant for entry in entries)
     scores = [name for name in headline_scores(results) if not name.endswith("perplexity")]
     scores = scores[:MOST_PANELS]

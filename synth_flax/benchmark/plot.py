@@ -168,7 +168,7 @@ def _note_caveats(axes: Axes, rows: Sequence[Row], key: str) -> None:
             names.setdefault(caveat, {})[label_of(row["variant"]) + where] = None
     notes = [f"{caveat.capitalize()}: {', '.join(own)}." for caveat, own in names.items()]
     if lines := textwrap.wrap(legible(" ".join(notes)), 48):
-        below = {"xycoords": axes.xaxis.label, "textcoords": "offset points", "va": "top"}
+        below: Any = {"xycoords": axes.xaxis.label, "textcoords": "offset points", "va": "top"}
         axes.annotate("\n".join(lines), (0.5, 0), (0, -3), ha="center", size=7, **below)
 
 
