@@ -12,6 +12,7 @@ from synth_flax.config.records import (
     flat_record,
     saved_config,
     select,
+    with_saved_ratio,
     without,
 )
 from synth_flax.config.run import Config
@@ -26,6 +27,7 @@ from synth_flax.config.yaml_files import (
 )
 from synth_flax.data.encoding import Shape
 from synth_flax.errors import UnknownName, UserError
+from synth_flax.layers.config import ModelConfig
 from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.models.shapes import unscanned, variable_shapes
 from synth_flax.plugins import REGISTRIES
@@ -46,7 +48,7 @@ LENGTH_KEYS = ("model.max_length", "model.max_target_length")
 MACHINE_KEYS = ("parallel.*", "data.cache_dir", "model.kernel")
 # Trained weights can be carried across a change of these keys of the architecture.
 CHANGEABLE_KEYS = (
-    *("model.attention", *SIDE_KEYS, *LENGTH_KEYS),
+    *("model.attention", *SIDE_KEYS, *LENGTH_KEYS, "model.cross_attention", "model.length_ratio"),
     *("model.mixing", "model.position_bias", "model.options.*", "model.pooling", "model.pooler"),
     *(f"model.{name}" for name in NAMED_OPTIONS),
 )
@@ -76,7 +78,13 @@ def read_config(
     Without `needs_origin`, `init_from` may name a run that does not exist yet, and the file's
     architecture is then used.
     """
-    layers, last = _file_layers(source), override_layer(overrides)
+    config = _read_layers(_file_layers(source), override_layer(overrides), needs_origin)
+    if config.model.lacks_length_ratio:
+        return with_saved_ratio(config, latest_checkpoint(config.workdir))
+    return config
+
+
+def _read_layers(layers: list[Layer], last: Layer, needs_origin: bool) -> Config:
     workdir, init_from = (_last(key, [*layers, last]) for key in ("workdir", "init_from"))
     if not (workdir and init_from and (needs_origin or may_exist(init_from))):
         *layers, last = _with_size_applied([*layers, last], workdir)
@@ -244,14 +252,18 @@ def carried_over(before: Config, task: str) -> Config:
     after = dataclasses.replace(before, task=task)
     if after.architecture not in (before.architecture, Classifier):
         raise OtherKind(task, before)
-    if (before.architecture, after.architecture) != (Decoder, Classifier):
+    if after.architecture is not Classifier:
         return after
     model = dataclasses.replace(
-        before.model,
-        causal_encoder=True,
-        num_layers=before.model.num_decoder_layers,
-        encoder_attention=before.model.decoder_attention,
+        before.model, cross_attention=ModelConfig.cross_attention, length_ratio=None
     )
+    if before.architecture is Decoder:
+        model = dataclasses.replace(
+            model,
+            causal_encoder=True,
+            num_layers=model.num_decoder_layers,
+            encoder_attention=model.decoder_attention,
+        )
     return dataclasses.replace(after, model=model)
 
 

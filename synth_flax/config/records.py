@@ -72,7 +72,7 @@ def flat_record(config: Config) -> Layer:
 
 def model_record(config: Config, vocabulary: Vocabulary, lineage: dict[str, Any]) -> dict[str, Any]:
     """All that it takes to open a model, besides its variables."""
-    attention = select(flat_record(config), ["model.*attention"]).values()
+    attention = select(flat_record(config), ["model.attention", "model.*coder_attention"]).values()
     variants = {part.strip() for names in attention for name in names for part in name.split("+")}
     plugins = plugins_among(sorted(variants), task_names(config.task))
     return {
@@ -126,9 +126,16 @@ def checkpoint_to_resume(config: Config) -> Checkpoint | None:
     return checkpoint
 
 
+def with_saved_ratio(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """A run that has begun keeps the length ratio that it measured."""
+    if checkpoint is None or not config.model.lacks_length_ratio:
+        return config
+    return config.with_length_ratio(saved_config(checkpoint).model.length_ratio)
+
+
 def changes_since(checkpoint: Checkpoint, config: Config) -> list[str]:
     """What keeps the config from going on with the checkpoint's run, in words."""
-    saved = saved_config(checkpoint)
+    saved, config = saved_config(checkpoint), with_saved_ratio(config, checkpoint)
     changes = differences(saved, config, ("task",) if checkpoint.is_start else FIXED_FOR_A_RUN)
     before, now = flat_record(saved), flat_record(config)
     # The run can go on without these, so they may be left out, but not changed.

@@ -74,6 +74,9 @@ class Config:
     def without_adapters(self) -> "Config":
         return dataclasses.replace(self, lora=LoraConfig())
 
+    def with_length_ratio(self, ratio: float | None) -> "Config":
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, length_ratio=ratio))
+
     def check(self) -> None:
         """Refuses keys that contradict one another."""
         names, data, model = task_names(self.task), self.data, self.model
@@ -94,3 +97,15 @@ class Config:
             raise UserError("a language model has one length: set model.max_length alone")
         for side in self.architecture.sides:
             model.variants(side)
+        if self.architecture is not EncoderDecoder:
+            absent = "encoder" if self.architecture is Decoder else "decoder"
+            for key, is_set in [
+                ("cross_attention", model.cross_attention != ModelConfig.cross_attention),
+                ("length_ratio", model.length_ratio is not None),
+            ]:
+                if is_set:
+                    raise UserError(
+                        f"model.{key} is for an encoder-decoder, and the model of task "
+                        f"'{self.task}' has no {absent}"
+                    )
+        model.cross_variants()

@@ -122,6 +122,8 @@ def _card(trained: "TrainedModel", format: Format) -> str:
     }
     for side in sides:
         facts |= {f"{side} attention": model.variants(side), f"{side} length": model.length(side)}
+    if len(sides) == 2:
+        facts["cross-attention"] = model.cross_variants()
     if trained.labels:
         facts["labels"] = trained.labels
     if config.data.prefix:

@@ -40,6 +40,7 @@ from synth_flax.training.optimizer import Optimizer
 from synth_flax.training.step import TrainStep
 
 TOKENIZER_SAMPLE_CHARACTERS = 20_000_000
+LENGTH_RATIO_EXAMPLES = 2**13
 
 log = logging.getLogger(__name__)
 # Training keeps a weight and its gradient, and AdamW also keeps two moments of the same size.
@@ -149,6 +150,20 @@ def mixing_weights(config: Config, sets: Sequence[TrainingSet]) -> list[float]:
     if any(given):
         return [weight or 1.0 for weight in given]
     return [min(len(data.examples), config.data.mixing_cap) for data in sets]
+
+
+def length_ratio(config: Config, sets: Sequence[TrainingSet]) -> float:
+    """Source tokens for each target token, with the tasks mixed as they are in training.
+
+    The sample has a seed of its own, so that runs which differ in theirs share the ratio.
+    """
+    means = []
+    for data in sets:
+        size = len(data.examples)
+        draws = np.random.default_rng(0).choice(size, min(size, LENGTH_RATIO_EXAMPLES), False)
+        means.append(data.examples.lengths(draws).clip(1).mean(0))
+    source, target = np.average(means, axis=0, weights=mixing_weights(config, sets))
+    return float(f"{source / target:.4g}")
 
 
 def build_step(

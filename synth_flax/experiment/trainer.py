@@ -9,7 +9,13 @@ from typing import Any
 
 import jax
 
-from synth_flax.config.records import checkpoint_to_resume, model_record, saved_config, select
+from synth_flax.config.records import (
+    checkpoint_to_resume,
+    model_record,
+    saved_config,
+    select,
+    with_saved_ratio,
+)
 from synth_flax.config.run import Config
 from synth_flax.data.loader import Schedule, load_batches
 from synth_flax.errors import UserError, require_known
@@ -33,6 +39,7 @@ from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from synth_flax.runs.folder import RunFolder, claimed
 from synth_flax.runs.saved import Damaged, newest_whole
+from synth_flax.tasks.datasets import TrainingSet
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
 from synth_flax.training.loop import Callback, Loop
@@ -79,6 +86,7 @@ class Trainer:
             # The parts use a kernel that has been checked, and the record keeps the one asked for.
             self.running = with_checked_kernel(config)
             self._find_start()
+            self._settle_length_ratio()
             self._build_step(mode or MODES[config.parallel.mode])
             self._read_data(schedule)
             if jax.process_count() > 1:
@@ -114,6 +122,21 @@ class Trainer:
         if config.distill.teacher:
             self.teacher = Origin.for_teacher(config.distill.teacher, self.running, self.vocabulary)
 
+    def _settle_length_ratio(self) -> None:
+        """Synthetic cross-attention needs it, and the record then keeps it with the model."""
+        if not self.config.model.lacks_length_ratio:
+            return
+        ratio = with_saved_ratio(self.config, self.start).model.length_ratio
+        if ratio is None:
+            ratio = parts.length_ratio(self.config, self._training_sets)
+            log.info(f"model.length_ratio={ratio}: the data's source tokens for each target token")
+        self.config = self.config.with_length_ratio(ratio)
+        self.running = self.running.with_length_ratio(ratio)
+
+    @functools.cached_property
+    def _training_sets(self) -> list[TrainingSet]:
+        return parts.training_sets(self.config, self.vocabulary)
+
     def _build_step(self, mode: Callable[..., Any]) -> None:
         config, (tokenizer, labels) = self.config, self.vocabulary
         teacher = self.teacher.transfer.after if self.teacher else None
@@ -125,8 +148,7 @@ class Trainer:
         self.predictor = Predictor(network, tokenizer, self.mesh, config.train.rows_at_once)
 
     def _read_data(self, schedule: Callable[..., Schedule]) -> None:
-        config, start = self.config, self.start
-        sets = parts.training_sets(config, self.vocabulary)
+        config, start, sets = self.config, self.start, self._training_sets
         self.schedule = schedule(
             tasks=[data.examples for data in sets],
             weights=parts.mixing_weights(config, sets),
@@ -235,6 +257,8 @@ class Trainer:
         if self.origin:
             for line in self.origin.transfer.report():
                 log.info(f"{self.config.init_from}: {line}")
+        if not self.config.model.cross_parts:
+            log.warning("model.cross_attention is none in every layer, so the source is never read")
         params = self.abstract.variables["params"]
         total, trained = map(count_parameters, (params, self.step.optimizer.trained(params)))
         size = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)

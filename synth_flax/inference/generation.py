@@ -11,8 +11,9 @@ import numpy as np
 from synth_flax.decoding.beam_search import beam_search
 from synth_flax.decoding.sampling import DecodeConfig, Progress, Sampler, State
 from synth_flax.errors import UserError
-from synth_flax.layers.block import BlockCache, BlockState, Memory
+from synth_flax.layers.block import BlockCache, BlockState
 from synth_flax.layers.config import ModelConfig
+from synth_flax.layers.cross_attention import Memory
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.layers.stack import States
 from synth_flax.models.networks import Batch, Network, Variables

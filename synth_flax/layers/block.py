@@ -7,20 +7,17 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from synth_flax.attention.cache import Cache
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import matmul
-from synth_flax.attention.tiles import masked_softmax
-from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.config import ModelConfig, Side, parse_cross_variant
+from synth_flax.layers.cross_attention import CrossAttention, KeysAndValues, Memory
+from synth_flax.layers.positions import positions_in
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.mesh_axes import shard_activations
-from synth_flax.synthesizers.base import HeadProjection
 from synth_flax.synthesizers.linear import dot_general
 
-KeysAndValues = tuple[jax.Array, jax.Array]
 CONVOLUTION_WIDTH = 3
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": nn.relu,
@@ -28,53 +25,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_exact": functools.partial(nn.gelu, approximate=False),
     "silu": nn.silu,
 }
-
-
-@struct.dataclass
-class Memory:
-    """The encoder's output, `[B, K, W]`, and which of it each query sees, `[B, Q or 1, K]`."""
-
-    encoded: jax.Array
-    visible: jax.Array
-
-
-class CrossAttention(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(
-        self,
-        x_BxLxW: jax.Array,
-        memory: Memory,
-        projected: KeysAndValues | None,
-        deterministic: bool,
-    ) -> tuple[jax.Array, KeysAndValues]:
-        """Also returns the memory's keys and values, so that decoding projects it only once."""
-        config = self.config
-
-        def project(name: str, x: jax.Array) -> jax.Array:
-            heads, size = config.num_heads, config.head_dim
-            return HeadProjection(heads, size, config.use_bias, config.dtype, name=name)(x)
-
-        if projected is None:
-            projected = project("key", memory.encoded), project("value", memory.encoded)
-        keys, values = projected
-        # The beams of one example are queries of one memory, which is so never copied.
-        queries = project("query", x_BxLxW.reshape(keys.shape[0], -1, config.width))
-        if config.scale_logits:
-            queries *= config.head_dim**-0.5
-        weights = masked_softmax(matmul("bhqd,bhkd->bhqk", queries, keys), memory.visible[:, None])
-        weights = nn.Dropout(config.attention_dropout, broadcast_dims=(0,))(weights, deterministic)
-        mixed = matmul("bhqk,bhkd->bhqd", weights.astype(values.dtype), values)
-        output = nn.DenseGeneral(
-            config.width,
-            (-2, -1),
-            use_bias=config.use_bias,
-            dtype=config.dtype,
-            dot_general=dot_general,
-            name="output",
-        )
-        return output(mixed.swapaxes(1, 2)).reshape(x_BxLxW.shape), projected
 
 
 class FeedForward(nn.Module):
@@ -162,6 +112,7 @@ class Block(nn.Module):
     side: Side
     variant: str
     slots: int | None = None
+    cross_variant: str = "dot_product"
 
     @nn.compact
     def __call__(
@@ -177,10 +128,10 @@ class Block(nn.Module):
             x = shard_activations(x + dropout(self, config.dropout, branch))
             return norm(config, f"{name}_norm")(x) if config.norm_position == "after" else x
 
-        arguments = config.attention_arguments(self.side)
+        arguments, context = config.attention_arguments(self.side), cache or shared.mask
         y, cache, _ = SynthesizerAttention(self.variant, **arguments, name="attention").attend(
             before("attention", x),
-            cache or shared.mask,
+            context,
             deterministic,
             shared.position_bias,
             valid=shared.mask.valid,
@@ -188,10 +139,10 @@ class Block(nn.Module):
         )
         x = add("attention", x, y)
 
-        if shared.memory is not None:
-            cross_attention = CrossAttention(config, name="cross_attention")
-            y = before("cross_attention", x)
-            y, projected = cross_attention(y, shared.memory, projected, deterministic)
+        if shared.memory is not None and parse_cross_variant(self.cross_variant):
+            cross_attention = CrossAttention(config, self.cross_variant, name="cross_attention")
+            y, positions = before("cross_attention", x), positions_in(context, x.shape[1])
+            y, projected = cross_attention(y, shared.memory, projected, deterministic, positions)
             x = add("cross_attention", x, y)
 
         feed_forward = FeedForward(config, name="feed_forward")

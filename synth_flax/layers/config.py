@@ -25,6 +25,8 @@ from synth_flax.synthesizers.registry import (
 
 Side = Literal["encoder", "decoder"]
 
+CROSS_VARIANTS = ("dot_product", "random", "dense", "none")
+
 SIZES = {
     "micro": {"width": 64, "num_layers": 2, "num_heads": 4},
     "tiny": {"width": 128, "num_layers": 4, "num_heads": 4},
@@ -33,6 +35,18 @@ SIZES = {
     "large": {"width": 768, "num_layers": 12, "num_heads": 12},
     "xl": {"width": 2048, "num_layers": 20, "num_heads": 32},
 }
+
+
+def parse_cross_variant(variant: str) -> tuple[str, ...]:
+    """The parts of a name such as `random+dot_product`. There are none in `none`."""
+    parts = tuple(part.strip() for part in variant.split("+"))
+    for part in parts:
+        require_known("variant in model.cross_attention", part, CROSS_VARIANTS)
+        if parts.count(part) > 1:
+            raise UserError(f"model.cross_attention '{variant}' names '{part}' twice")
+    if "none" in parts and len(parts) > 1:
+        raise UserError(f"model.cross_attention '{variant}' mixes 'none' with a variant")
+    return () if "none" in parts else parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +112,10 @@ class ModelConfig:
     remat: bool = False
     scan: bool = False
 
+    # These are for an encoder-decoder. The ratio is of source tokens to target tokens.
+    cross_attention: tuple[str, ...] = ("dot_product",)
+    length_ratio: Positive | None = None
+
     def __post_init__(self) -> None:
         def default(name: str, value: int) -> None:
             if not getattr(self, name):
@@ -119,6 +137,10 @@ class ModelConfig:
             raise UserError("model.attention must name a variant")
         for variant in self.attention + self.encoder_attention + self.decoder_attention:
             parse_variant(variant)
+        if not self.cross_attention:
+            raise UserError("model.cross_attention must name a variant, or none")
+        for variant in self.cross_attention:
+            parse_cross_variant(variant)
         object.__setattr__(self, "options", Options(self.options))
         gather_options(self, "model.")
         if self.num_heads % (self.num_kv_heads or 1):
@@ -201,3 +223,22 @@ class ModelConfig:
             key = f"model.{side}_attention" if own else "model.attention"
             raise UserError(f"{key} lists {len(names)} variants for a {side} of {depth} layers")
         return names * (depth // len(names))
+
+    def cross_variants(self) -> tuple[str, ...]:
+        """The cross-attention of each decoder layer. A list shorter than the stack repeats."""
+        names, depth = self.cross_attention, self.num_decoder_layers
+        if depth % len(names):
+            raise UserError(
+                f"model.cross_attention lists {len(names)} variants for a decoder of {depth} layers"
+            )
+        return names * (depth // len(names))
+
+    @property
+    def cross_parts(self) -> set[str]:
+        """The parts that any layer's cross-attention has."""
+        return {part for name in self.cross_attention for part in parse_cross_variant(name)}
+
+    @property
+    def lacks_length_ratio(self) -> bool:
+        """Whether a layer needs the ratio, and it has yet to be measured."""
+        return self.length_ratio is None and bool(self.cross_parts - {"dot_product"})

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 _NAME = re.compile(r"layer_(\d+)|layers_(\d+)_to_(\d+)")
 
 
-def group_layers(variants: Sequence[str], scan: bool) -> list[range]:
+def group_layers(variants: Sequence[object], scan: bool) -> list[range]:
     if not scan:
         return [range(index, index + 1) for index in range(len(variants))]
     stops = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(variants)))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from synth_flax.attention.cache import Cache
 from synth_flax.attention.mask import Mask
 from synth_flax.errors import UserError
-from synth_flax.layers.block import Block, BlockState, Memory, SharedInputs, dropout, norm
+from synth_flax.layers.block import Block, BlockState, SharedInputs, dropout, norm
 from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.cross_attention import Memory
 from synth_flax.layers.layer_groups import group_layers, group_name
 from synth_flax.layers.positions import LEAST_REACH, PositionBias, positions_in, sinusoids
 from synth_flax.mesh_axes import shard_activations
@@ -96,11 +97,13 @@ class Stack(nn.Module):
         shared = SharedInputs(mask, bias(), memory)
 
         variants, new_states = config.variants(self.side), []
-        for layers in group_layers(variants, config.scan):
-            scanned = len(layers) > 1
+        crossing = config.cross_variants() if self.side == "decoder" else ("none",) * len(variants)
+        kinds = list(zip(variants, crossing, strict=True))
+        for layers in group_layers(kinds, config.scan):
+            scanned, (variant, cross_variant) = len(layers) > 1, kinds[layers[0]]
             block_class = nn.remat(Block, prevent_cse=not scanned) if config.remat else Block
             block = block_class(
-                config, self.side, variants[layers[0]], slots, name=group_name(layers)
+                config, self.side, variant, slots, cross_variant, name=group_name(layers)
             )
             if scanned:
                 x, _ = nn.scan(

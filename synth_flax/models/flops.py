@@ -8,7 +8,8 @@ Random table is large, yet takes part in no product as a weight.
 """
 
 from synth_flax.layers.block import CONVOLUTION_WIDTH
-from synth_flax.layers.config import ModelConfig
+from synth_flax.layers.config import ModelConfig, parse_cross_variant
+from synth_flax.layers.cross_attention import ENTRIES
 from synth_flax.models.networks import Network
 from synth_flax.synthesizers.base import Synthesizer
 from synth_flax.synthesizers.local import LocalSynthesizer
@@ -43,16 +44,29 @@ def _pairs(variant: Synthesizer | None, length: int, causal: bool) -> int:
 
 def training_flops(network: Network, batch: int, source_length: int, target_length: int) -> int:
     config, attention, products = network.config, 0, 0
-    for side in network.sides:
+    sides = network.sides
+    if len(sides) == 2:
+        for variant in config.cross_variants():
+            products += _cross_attention(config, variant, source_length, target_length)
+        if not config.cross_parts:  # Nothing reads the encoder, so it is compiled away.
+            sides = ("decoder",)
+    for side in sides:
         length = target_length if side == "decoder" else source_length
         for variant in config.variants(side):
             attention += attention_flops(config.mixture(side, variant), batch, length)
             products += length * _feed_forward(config)
-            if side == "decoder" and "encoder" in network.sides:
-                per_feature = (source_length + length) * config.width + source_length * length
-                products += 2 * config.num_heads * config.head_dim * per_feature
     products += target_length * config.width * (network.num_classes or network.vocab_size)
     return attention + FLOPS_PER_FORWARD_MULTIPLY_ADD * batch * products
+
+
+def _cross_attention(config: ModelConfig, variant: str, source: int, target: int) -> int:
+    """One layer's multiply-adds for an example. Looking a logit up in a row is no product."""
+    parts = parse_cross_variant(variant)
+    # Values, output and their product cost as much as keys, queries and theirs.
+    paired = (source + target) * config.width + source * target
+    costs = {"dot_product": paired, "dense": target * (config.width + ENTRIES), "random": 0}
+    per_feature = paired + sum(costs[part] for part in parts) if parts else 0
+    return config.num_heads * config.head_dim * per_feature
 
 
 def _feed_forward(config: ModelConfig) -> int:

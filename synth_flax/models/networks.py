@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from synth_flax.attention.mask import Mask
-from synth_flax.layers.block import ACTIVATIONS, Memory, norm
+from synth_flax.layers.block import ACTIVATIONS, norm
 from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.cross_attention import Memory
 from synth_flax.layers.stack import Embedding, Readout, Stack, States
 
 Variables = Mapping[str, Any]
@@ -120,7 +121,7 @@ class EncoderDecoder(Decoder):
         encoded, _ = self.encoder(self.embedding(batch["source"]), mask)
         visible = valid[:, None]
         if segments is not None:
-            visible &= batch["segments"][:, :, None] == segments[:, None]
+            visible = visible & (batch["segments"][:, :, None] == segments[:, None])
         return Memory(encoded, visible)
 
 

@@ -51,8 +51,8 @@ _TASKS = {
 _NOT_COMPARED = (
     *("size", "mixing", "rank", "factor_size", "options", "*dropout", "*dtype"),
     *("precision", "kernel", "remat", "scan"),
-    *("embedding_rows", "separator_id", "max_*length", "num_*layers"),
-    *("attention", "*coder_attention"),
+    *("embedding_rows", "separator_id", "max_*length", "num_*layers", "length_ratio"),
+    *("attention", "*coder_attention", "cross_attention"),
 )
 # If only their model has one of these, it is given weights of zero.
 _MAY_BE_ZERO = ("use_bias", "query_key_value_bias", "token_types")
@@ -178,7 +178,6 @@ def _what_matters(network: Network, model: ModelConfig) -> Json:
         (["rope_*_frequency_factor"], model.rope_original_length is not None),
         (["window", "sinks"], "local_" in str(variants)),
         (["causal_encoder"], "encoder" in network.sides),
-        (["cross_attention"], len(network.sides) == 2),
         (["pool*"], isinstance(network, networks.Classifier)),
         (["output_transform"], isinstance(network, networks.MaskedLanguageModel)),
     ]:
@@ -186,8 +185,11 @@ def _what_matters(network: Network, model: ModelConfig) -> Json:
     keys = vars(model) | {"num_kv_heads": model.num_kv_heads or model.num_heads}
     keys["query_key_value_bias"] |= model.use_bias
     keys = {key: keys[key] for key in keys if not any(fnmatch.fnmatch(key, x) for x in ignored)}
-    for side, names in variants.items():
-        key = "attention" if len(variants) == 1 else f"{side}_attention"
+    by_key = {f"{side}_attention": names for side, names in variants.items()}
+    by_key["cross_attention"] = model.cross_variants()
+    if len(variants) == 1:
+        by_key = {"attention": variants[network.sides[0]]}
+    for key, names in by_key.items():
         keys[key] = ",".join(names if len(set(names)) > 1 else names[:1])
     return keys
 

@@ -6,14 +6,17 @@ import functools
 import operator
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from synth_flax.errors import UserError
+from synth_flax.layers.config import ModelConfig, parse_cross_variant
+from synth_flax.layers.cross_attention import LINEAR_IN
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Network, Variables
-from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
+from synth_flax.models.parameters import LayerAddress, Path, layer_addresses, matches
 from synth_flax.models.shapes import unscanned, variable_shapes
 from synth_flax.synthesizers.base import resize_rows
 from synth_flax.synthesizers.registry import Mixture, option_key
@@ -23,7 +26,7 @@ Flat = dict[Path, jax.Array]
 
 MIXING = ("params", "mixing")
 # What a change of variant, position bias or head may add or drop.
-_REPLACEABLE = {"logits", "position_bias", "head"}
+_REPLACEABLE = {"logits", "position_bias", "head", "cross_attention", "cross_attention_norm"}
 
 
 def part_weights(mixture: Mixture, variables: Flat) -> dict[str, jax.Array | float]:
@@ -79,6 +82,47 @@ def remix(old: Flat, new: Flat, before: Mixture, after: Mixture) -> Flat:
     return scale_parts(after, new, {**silenced, **factors})
 
 
+class CrossRecipe(NamedTuple):
+    """How one decoder layer makes the logits of its cross-attention."""
+
+    parts: tuple[str, ...]
+    learns_weights: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, number: int) -> "CrossRecipe":
+        parts = parse_cross_variant(config.cross_variants()[number])
+        return cls(parts, config.mixing == "learned" and len(parts) > 1)
+
+    def part_weights(self, own: Flat) -> dict[str, jax.Array | float]:
+        if not self.learns_weights:
+            return dict.fromkeys(self.parts, 1.0)
+        return dict(zip(self.parts, jax.nn.softmax(own["mixing",]), strict=True))
+
+
+def remix_cross(old: Flat, new: Flat, before: CrossRecipe, after: CrossRecipe) -> Flat:
+    """As `remix`, by paths within the cross-attention. A layer that had none starts silent."""
+    if not before.parts:
+        return {path: array * (path[0] != "output") for path, array in new.items()}
+    was, now = before.part_weights(old), after.part_weights(new)
+    factors = {name: was[name] / now[name] for name in now if name in was}
+    if was.keys() <= now.keys():
+        factors = dict.fromkeys(now, 0.0) | factors
+    return new | {
+        path: array * factor
+        for name, factor in factors.items()
+        for path, array in new.items()
+        if matches(path, LINEAR_IN[name])
+    }
+
+
+def _cross_path(number: int) -> Path:
+    return ("params", "decoder", f"layer_{number}", "cross_attention")
+
+
+def _under(root: Path, flat: Flat) -> Flat:
+    return {path[len(root) :]: array for path, array in flat.items() if path[: len(root)] == root}
+
+
 @dataclasses.dataclass(frozen=True)
 class Transfer:
     """Making one checks it, from shapes alone. `new_head` is for a classifier with other labels."""
@@ -127,9 +171,20 @@ class Transfer:
         layers = layer_addresses(self.after)
         return [x for x in layers if operator.ne(*map(recipe, self.mixtures(x)))]
 
+    @functools.cached_property
+    def remixed_cross(self) -> dict[int, tuple[CrossRecipe, CrossRecipe]]:
+        """The decoder layers whose cross-attention changes, with what it was and what it is."""
+        if len(self.after.sides) < 2:
+            return {}
+        recipes = {
+            n: (CrossRecipe.of(self.before.config, n), CrossRecipe.of(self.after.config, n))
+            for n in range(self.after.config.num_decoder_layers)
+        }
+        return {number: pair for number, pair in recipes.items() if pair[0] != pair[1]}
+
     @property
     def changes_nothing(self) -> bool:
-        return self._old == self._new and not (self.new or self.remixed)
+        return self._old == self._new and not (self.new or self.remixed or self.remixed_cross)
 
     def mixtures(self, layer: LayerAddress) -> tuple[Mixture, Mixture]:
         """How a layer of the new network made its logits before, and how it does now."""
@@ -143,6 +198,10 @@ class Transfer:
         for layer in self.remixed:
             own_before, own = self._source_layer(layer).select(was), layer.select(now)
             now |= layer.place(remix(own_before, own, *self.mixtures(layer)))
+        for number, recipes in self.remixed_cross.items():
+            root = _cross_path(number)
+            own = remix_cross(_under(root, was), _under(root, now), *recipes)
+            now |= {(*root, *path): array for path, array in own.items()}
         return unflatten_dict(now)
 
     def report(self) -> Iterator[str]:
@@ -162,6 +221,7 @@ class Transfer:
     def _sources(self) -> dict[Path, Path]:
         """For each new path that is loaded, its old one."""
         stale = {(*layer.logits_path("params"), "mixing") for layer in self.remixed}
+        stale |= {(*_cross_path(number), "mixing") for number in self.remixed_cross}
         sources = {path: (path[0], self._source_side(path[1]), *path[2:]) for path in self._new}
         for layer in self.remixed:
             inherited = inherited_parts(*self.mixtures(layer))

@@ -45,6 +45,17 @@ WRITERS = {
         ),
         VOCAB,
     ),
+    "synthetic_cross_attention": EncoderDecoder(
+        small(
+            attention=("local_random",),
+            window=2,
+            num_layers=1,
+            num_decoder_layers=2,
+            cross_attention=("none", "random+dense"),
+            length_ratio=0.8,
+        ),
+        VOCAB,
+    ),
 }
 
 

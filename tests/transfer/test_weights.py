@@ -135,3 +135,36 @@ def test_adapters_start_at_nothing_and_add_a_matrix_of_their_rank(scan):
         for layer in change if scan else [change]:
             matrix = (layer.swapaxes(0, 1) if "value" in name else layer).reshape(8, 8)
             assert np.linalg.matrix_rank(matrix, tol=1e-3) == 1
+
+
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [
+        (("dot_product", "none"), ("dense+dot_product+random", "dense")),
+        (("random+dense", "none"), ("dense+random", "none")),
+    ],
+)
+def test_cross_attention_that_only_gains_parts_changes_no_output(was, now):
+    before, after = (
+        network("random", EncoderDecoder, num_decoder_layers=2, cross_attention=names)
+        for names in (was, now)
+    )
+    assert not Transfer(before, after).changes_nothing
+    old, new = moved(before, after)
+    batch = BATCH | {"source": BATCH["inputs"], "source_valid": BATCH["inputs"] > 0}
+    expected = jax.jit(before.apply)(old, batch)
+    np.testing.assert_allclose(jax.jit(after.apply)(new, batch), expected, atol=1e-4)
+
+
+def test_cross_attention_that_loses_a_part_keeps_the_other_at_its_strength():
+    before, after = (
+        network("random", EncoderDecoder, cross_attention=(name,))
+        for name in ("random+dot_product", "random+dense")
+    )
+    old, new, fresh = (
+        variables["params"]["decoder"]["layer_0"]["cross_attention"]
+        for variables in (*moved(before, after), drawn(after, 1))
+    )
+    was, now = (jax.nn.softmax(own["mixing"])[0] * own["random"]["table"] for own in (old, new))
+    np.testing.assert_allclose(now, was, atol=1e-6)
+    np.testing.assert_array_equal(new["dense"]["table"], fresh["dense"]["table"])
