@@ -51,18 +51,18 @@ def peak_at_alignment(_: jax.Array, shape: tuple[int, int]) -> jax.Array:
 
 
 class RandomRows(nn.Module):
-    """One trained row a head, `[1, H, 1, ENTRIES]`."""
+    """One trained row a head, `[H, 1, 1, ENTRIES]`."""
 
     config: ModelConfig
 
     @nn.compact
     def __call__(self, x_BxQxW: jax.Array) -> jax.Array:
         table = self.param(TABLE, peak_at_alignment, (self.config.num_heads, ENTRIES))
-        return table[None, :, None].astype(jnp.float32)
+        return table[:, None, None].astype(jnp.float32)
 
 
 class DenseRows(nn.Module):
-    """Each token predicts its own row, `W2 · relu(W1 x + b1) + b2`, as `[B, H, Q, ENTRIES]`."""
+    """Each token predicts its own row, `W2 · relu(W1 x + b1) + b2`, as `[H, B, Q, ENTRIES]`."""
 
     config: ModelConfig
 
@@ -75,14 +75,18 @@ class DenseRows(nn.Module):
         kernel = self.param("kernel", initializer, (heads, size, ENTRIES))
         # b2 holds logits, so it starts and learns as Random's table does.
         table = self.param(TABLE, peak_at_alignment, (heads, ENTRIES))
-        return matmul("bhqd,hde->bhqe", hidden, kernel.astype(hidden.dtype)) + table[:, None]
+        # Held to one plain product a head, as a CPU's compiler would otherwise transpose the rows.
+        hold = jax.lax.optimization_barrier if target_platform() == "cpu" else jnp.asarray
+        tokens = hold(hidden.swapaxes(0, 1).reshape(heads, -1, size))
+        rows = hold(matmul("hnd,hde->hne", tokens, kernel.astype(tokens.dtype))) + table[:, None]
+        return rows.reshape(heads, *x_BxQxW.shape[:2], ENTRIES)
 
 
 _ROWS = {"random": RandomRows, "dense": DenseRows}
 
 
 def logits_of_rows(
-    rows_BxHxQxE: jax.Array, positions_BxQ: jax.Array, visible_BxQxK: jax.Array, ratio: float
+    rows_HxBxQxE: jax.Array, positions_BxQ: jax.Array, visible_BxQxK: jax.Array, ratio: float
 ) -> jax.Array:
     """Lays the rows onto the keys, as `[B, H, Q, K]`. Any B or Q that is given may be 1."""
     indices = jnp.arange(visible_BxQxK.shape[-1])
@@ -96,16 +100,19 @@ def logits_of_rows(
     far = sum(abs(offsets) > NEAR * 2**doublings for doublings in range(FAR_ENTRIES))
     entries = CENTRE + offsets.clip(-NEAR, NEAR) + jnp.sign(offsets) * far
 
-    by_offset, first, last = jnp.split(rows_BxHxQxE, [OFFSET_ENTRIES, OFFSET_ENTRIES + 1], axis=-1)
-    return _look_up(by_offset, entries) + first * (keys == 0)[:, None] + last * is_last[:, None]
+    ends = jnp.broadcast_to(jnp.arange(OFFSET_ENTRIES, ENTRIES), (*entries.shape[:2], 2))
+    found = _look_up(rows_HxBxQxE, jnp.concatenate([entries, ends], axis=-1))
+    by_offset, first, last = jnp.split(found, [len(indices), len(indices) + 1], axis=-1)
+    return by_offset + first * (keys == 0)[:, None] + last * is_last[:, None]
 
 
-def _look_up(rows_BxHxQxE: jax.Array, entries_BxQxK: jax.Array) -> jax.Array:
+def _look_up(rows_HxBxQxE: jax.Array, entries_BxQxK: jax.Array) -> jax.Array:
     if target_platform() == "cpu":
-        return jnp.take_along_axis(rows_BxHxQxE, entries_BxQxK[:, None], axis=-1, mode="clip")
+        found = jnp.take_along_axis(rows_HxBxQxE, entries_BxQxK[None], axis=-1, mode="clip")
+        return found.swapaxes(0, 1)
     # An accelerator is slow to gather, and slower to scatter the gradient.
-    chosen = jax.nn.one_hot(entries_BxQxK, OFFSET_ENTRIES, dtype=jnp.float32)
-    return jnp.einsum("bhqe,bqke->bhqk", rows_BxHxQxE, chosen, precision="highest")
+    chosen = jax.nn.one_hot(entries_BxQxK, ENTRIES, dtype=jnp.float32)
+    return jnp.einsum("hbqe,bqke->bhqk", rows_HxBxQxE, chosen, precision="highest")
 
 
 class CrossAttention(nn.Module):

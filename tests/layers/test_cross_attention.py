@@ -110,7 +110,7 @@ def test_each_example_follows_the_formula(variant, mixing, ratio, packed, platfo
 
 
 def test_every_head_starts_with_its_peak_at_the_expected_position():
-    rows = cross_attention.peak_at_alignment(None, (4, cross_attention.ENTRIES))[None, :, None]
+    rows = cross_attention.peak_at_alignment(None, (4, cross_attention.ENTRIES))[:, None, None]
     logits = jax.jit(cross_attention.logits_of_rows, static_argnums=3)(
         rows, np.arange(5)[None], np.ones((1, 1, 9), bool), 1.5
     )
