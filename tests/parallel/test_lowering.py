@@ -231,3 +231,10 @@ def test_local_attention_gathers_nothing(tpus, variant, causal, sinks, masks):
     program = lower_layer(tpus, layer, harness.BATCH, masks)
     assert not re.search(r"stablehlo\.(dynamic_gather|gather|scatter)", program)
     assert (KERNEL in program) == (variant == "local_dot_product")
+
+
+def test_synthetic_cross_attention_lowers_for_a_mesh_of_tpus(tpus):
+    keys = ["task=translation", "data.packing=true", "model.num_decoder_layers=2"]
+    config = configure("dot_product", *keys, "model.cross_attention=random+dense,none")
+    entries = f"x{LENGTH}x{LENGTH + 2}x49xf32"  # The one-hot product, in place of a gather.
+    assert entries in lower_commands(config, tpus)["train"]
