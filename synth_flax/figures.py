@@ -185,7 +185,7 @@ def add_legend(
         legend = figure.legend(
             handles, names, loc="outside lower center", ncols=columns, title=legible(title) or None
         )
-        width, height = legend.get_window_extent().size / figure.dpi
+        width, height = np.divide(legend.get_window_extent().size, figure.dpi)
         if width < figure.get_figwidth() or columns == 1:
             break
         legend.remove()
