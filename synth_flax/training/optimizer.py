@@ -11,9 +11,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.layer_groups import is_stacked
+from synth_flax.layers.layer_groups import is_stacked, unstacked_paths
 from synth_flax.models.parameters import (
     Path,
     is_decayed,
@@ -25,6 +26,9 @@ from synth_flax.models.parameters import (
 from synth_flax.ranges import NonNegative, Positive, Rate
 from synth_flax.synthesizers.base import TABLE_STDDEV
 from synth_flax.transfer.lora import NO_LORA, LoraConfig, weight_changed_by
+
+# A pattern of `train.freeze` that starts with this names what is trained all the same.
+EXCEPT = "!"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +69,18 @@ class Optimizer:
         return jnp.asarray(schedule(step + 1))
 
     def is_frozen(self, path: Path) -> bool:
-        named = matches(path, self.freeze) or matches(weight_changed_by(path), self.freeze)
-        return named or self.lora.freezes(path)
+        paths = (path, weight_changed_by(path))
+        named = any(matches(each, self.freeze) for each in paths)
+        return (named and not any(map(self._is_spared, paths))) or self.lora.freezes(path)
+
+    @property
+    def _exceptions(self) -> list[str]:
+        return [pattern[1:] for pattern in self.freeze if pattern.startswith(EXCEPT)]
+
+    def _is_spared(self, path: Path) -> bool:
+        """Scanned layers are spared if an exception names their stack, or each of them."""
+        in_turn = (matches(each, self._exceptions) for each in unstacked_paths(path))
+        return matches(path, self._exceptions) or all(in_turn)
 
     def trained(self, params: Any) -> Any:
         """The parameters, with None in place of each frozen one."""
@@ -74,16 +88,23 @@ class Optimizer:
 
     def check_stacks(self, params: Any) -> None:
         require_whole_stacks("train.freeze", self.freeze, params)
+        split = {path: None for path in flatten_dict(params) if not self._is_spared(path)}
+        require_whole_stacks("train.freeze", self._exceptions, unflatten_dict(split))
         if self.lora.rank:
             require_whole_stacks("lora.targets", self.lora.targets, params)
             require_whole_stacks("lora.also_train", self.lora.also_train, params)
 
     def check_freeze(self, params: Any) -> None:
-        paths = jax.tree.leaves(map_parameters(lambda path, _: "/".join(path), params))
+        paths = list(flatten_dict(params))
+        names = ["/".join(path) for path in paths]
+        layers = ["/".join(each) for path in paths for each in unstacked_paths(path)]
         for pattern in self.freeze:
-            if not fnmatch.filter(paths, pattern):
-                require_known("parameter in train.freeze", pattern, paths)
-        if all(self.is_frozen(tuple(path.split("/"))) for path in paths):
+            known = names + layers if pattern.startswith(EXCEPT) else names
+            if not fnmatch.filter(known, pattern.removeprefix(EXCEPT)):
+                require_known("parameter in train.freeze", pattern.removeprefix(EXCEPT), names)
+        if self.freeze and len(self._exceptions) == len(self.freeze):
+            raise UserError("train.freeze has only exceptions, so it freezes nothing; put * first")
+        if all(map(self.is_frozen, paths)):
             raise UserError("train.freeze leaves no parameter to train")
 
     def init(self, params: Any) -> Any:

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
+from synth_flax.errors import UserError
 from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Decoder
@@ -223,3 +225,22 @@ def test_tables_and_their_moments_are_created_in_shards(scan):
     large = {name: x for name, x in leaves.items() if x.size >= 64 and "positions" not in name}
     assert sum("/table" in name for name in large) == (4 if scan else 8)
     assert {x.size // x.addressable_shards[0].data.size for x in large.values()} == {8}
+
+
+def test_an_exception_in_freeze_is_trained_whether_or_not_layers_are_stacked():
+    def trained(names, *freeze):
+        params = {"decoder": {name: {"attention": {"kernel": 1}, "up": 1} for name in names}}
+        optimizer = Optimizer(OptimizerConfig(), 3, freeze)
+        optimizer.check_stacks(params), optimizer.check_freeze(params)
+        return [path[1:3] for path, x in flatten_dict(optimizer.trained(params)).items() if x]
+
+    first, second = (f"!decoder/layer_{number}/attention/*" for number in (0, 1))
+    assert trained(["layer_0", "layer_1"], "*", second) == [("layer_1", "attention")]
+    assert trained(["layers_0_to_1"], "*", first, second) == [("layers_0_to_1", "attention")]
+    for freeze, message in [
+        (["*", first], "stacks into"),
+        (["*", "!decodr/*"], "unknown parameter"),
+        (["!*/up"], "only exceptions"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            trained(["layers_0_to_1"], *freeze)
