@@ -112,7 +112,7 @@ def convert(
 ) -> Converted:
     """Changes a model's attention to `model.attention=VARIANT`, and trains it to recover in `out`.
 
-    Returns the `layers` that changed, and the scores and costs `before` and `after`.
+    Returns the `layers` that changed, the scores and costs `before` and `after`, and any `ranking`.
     """
     from synth_flax.conversion import converting
 

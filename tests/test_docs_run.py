@@ -36,7 +36,7 @@ SMALLER = {
     "study/recall.py": "--pairs 2 --examples 20",
     "study/race.py": f"{TINY} {SHORT} train.steps=2 --gpt-steps 2",
 }
-SHRUNKEN_VALUES = {"convert.count=3": "convert.count=1"}
+SHRUNKEN_VALUES = {"convert.count=3": "convert.count=1", "convert.match_steps=200": "seed=0"}
 GLUE = {
     "SST-2": "sentence\tlabel\n" + "good\t1\nbad\t0\n",
     "CoLA": "a\t1\t\tgood\nb\t0\t*\tbad\n",

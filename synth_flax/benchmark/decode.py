@@ -14,9 +14,10 @@ from synth_flax.benchmark.sweep import Entry, Point, vary
 from synth_flax.benchmark.timing import MIB, Case
 from synth_flax.config.run import Config
 from synth_flax.errors import UserError
+from synth_flax.layers.block import Memory
 from synth_flax.layers.stack import States
 from synth_flax.models.flops import training_flops
-from synth_flax.models.networks import Decoder, Variables
+from synth_flax.models.networks import Batch, Decoder, Network, Variables
 from synth_flax.models.shapes import size_in_bytes
 from synth_flax.parallel.mesh import by_rows
 from synth_flax.training.step import abstract_variables, shardings
@@ -44,7 +45,7 @@ class DecodeBenchmark:
         model = vary(self.config, variant, point._replace(length=slots)).model
         network = Decoder(dataclasses.replace(model, scan=False), self.vocab)
         prefill = functools.partial(self._prefill, network, point)
-        loop = functools.partial(self._loop, network)
+        loop = functools.partial(_loop, network, self.steps)
         # What the new tokens add to a forward pass, which is a third of a training step.
         before, after = (training_flops(network, point.batch, 0, n) for n in (point.length, end))
         return Entry(
@@ -63,25 +64,60 @@ class DecodeBenchmark:
         variables = pin(variables, shardings(abstract_variables(network, self.mesh)))
         result: Any = network.apply(variables, prompts, prompts >= 0, method="prefill")
         logits, states = result
+        return _filled(states, point.length), variables, logits.argmax(-1)
 
-        def fill(array: jax.Array) -> jax.Array:
-            if jnp.issubdtype(array.dtype, jnp.integer):
-                return array * point.length
-            return array + jax.random.normal(key, array.shape[-2:], array.dtype)
 
-        return jax.tree.map(fill, states), variables, logits.argmax(-1)
+def decoding_case(
+    network: Network, variables: Variables, prompts: Batch, cached: int, steps: int, mesh: Mesh
+) -> Case:
+    """For a model's own, unstacked variables. The prompts have one token each."""
 
-    def _loop(
-        self, network: Decoder, states: States, variables: Variables, tokens_B: jax.Array
-    ) -> tuple[States, jax.Array]:
-        def step(carry: tuple[jax.Array, States], _: None) -> tuple[Any, jax.Array]:
-            result: Any = network.apply(variables, *carry, method="step")
-            logits, states = result
-            tokens_B = logits.argmax(-1)
-            return (tokens_B, states), tokens_B
+    def start(variables: Variables, prompts: Batch) -> tuple[States, jax.Array, Memory | None]:
+        apply: Any = functools.partial(network.apply, variables)
+        memory, tokens = apply(prompts, method="encode"), prompts["inputs"]
+        _, states = apply(tokens, tokens >= 0, memory, cached + steps, method="prefill")
+        return states, tokens[:, 0], memory
 
-        (_, advanced), tokens_TxB = jax.lax.scan(step, (tokens_B, states), length=self.steps)
-        return jax.tree.map(_rewind, states, advanced), tokens_TxB
+    # Only the shapes of the states are needed, so the network is not compiled a second time.
+    with jax.set_mesh(mesh):
+        shapes = jax.eval_shape(start, variables, prompts)
+
+        def made_up() -> Any:
+            states, *rest = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)
+            return _filled(states, cached), *rest
+
+        states, tokens_B, memory = jax.jit(made_up, out_shardings=by_rows(mesh))()
+    loop = functools.partial(_loop, network, steps)
+    return Case(loop, (states, variables, tokens_B, memory), mesh, carries=True)
+
+
+def _filled(states: States, length: int) -> States:
+    """From the states after one token, made-up ones after `length`."""
+
+    def fill(array: jax.Array) -> jax.Array:
+        if jnp.issubdtype(array.dtype, jnp.integer):
+            return array * length
+        return array + jnp.cos(jnp.arange(array.shape[-2], dtype=array.dtype))[:, None]
+
+    return jax.tree.map(fill, states)
+
+
+def _loop(
+    network: Network,
+    steps: int,
+    states: States,
+    variables: Variables,
+    tokens_B: jax.Array,
+    memory: Memory | None = None,
+) -> tuple[States, jax.Array]:
+    def step(carry: tuple[jax.Array, States], _: None) -> tuple[Any, jax.Array]:
+        result: Any = network.apply(variables, *carry, memory, method="step")
+        logits, states = result
+        tokens_B = logits.argmax(-1)
+        return (tokens_B, states), tokens_B
+
+    (_, advanced), tokens_TxB = jax.lax.scan(step, (tokens_B, states), length=steps)
+    return jax.tree.map(_rewind, states, advanced), tokens_TxB
 
 
 def _rewind(before: jax.Array, after: jax.Array) -> jax.Array:

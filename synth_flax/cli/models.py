@@ -1,14 +1,14 @@
 """`convert`, `export`, `compare` and `inspect`: the commands that make and study models."""
 
+import dataclasses
 import json
 import logging
 import re
 from typing import Any
 
 import click
-from tabulate import tabulate
 
-from synth_flax.cli.command import Command, echo, json_option, overrides_argument, show
+from synth_flax.cli.command import Command, echo, json_option, overrides_argument
 
 log = logging.getLogger(__name__)
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what OUT holds.")
@@ -28,16 +28,20 @@ def convert(
     Run it again to resume. train.steps=0 skips the recovery.
     """
     from synth_flax import api
+    from synth_flax.conversion.report import before_and_after, ranking_tables
     from synth_flax.runs.logs import finite
 
-    layers, before, after = api.convert(model, _folder(out), overrides, overwrite=overwrite)
-    names = list(map(str, layers))
+    done = api.convert(model, _folder(out), overrides, overwrite=overwrite)
+    names = list(map(str, done.layers))
     if as_json:
-        echo(json.dumps({"layers": names, "before": finite(before), "after": finite(after)}))
+        report = {"layers": names, "before": finite(done.before), "after": finite(done.after)}
+        ranking = {"ranking": dataclasses.asdict(done.ranking)} if done.ranking else {}
+        echo(json.dumps(report | ranking))
         return
-    rows = [(key, show(before[key]), show(after[key])) for key in after if key != "bleu_signature"]
+    if done.ranking:
+        echo(ranking_tables(done.ranking) + "\n")
     echo(f"converted layers: {', '.join(names) or 'none'}")
-    echo(tabulate(rows, ["", "before", "after"], "plain", disable_numparse=True))
+    echo(before_and_after(done.before, done.after))
 
 
 @click.command(cls=Command)

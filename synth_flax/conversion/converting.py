@@ -2,82 +2,59 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
 from synth_flax import files
-from synth_flax.benchmark.timing import Case, time_interleaved
 from synth_flax.config.records import saved_config
 from synth_flax.config.run import Config
-from synth_flax.conversion.request import Destination, Request
+from synth_flax.conversion.destination import Destination, Start
+from synth_flax.conversion.layerwise import Layerwise
+from synth_flax.conversion.ranking import Ranking, accuracy
+from synth_flax.conversion.report import Measured, compare_models
+from synth_flax.conversion.request import Request
+from synth_flax.conversion.sample import batches_of, copying_probe
 from synth_flax.conversion.surgery import Surgery
-from synth_flax.data.batching import collate
-from synth_flax.data.encoding import Pair, Shape
+from synth_flax.data.encoding import Shape
+from synth_flax.data.examples import in_turn
 from synth_flax.errors import UserError
 from synth_flax.experiment import parts
 from synth_flax.experiment.restoring import Origin, restore_variables, saved_vocabulary
 from synth_flax.experiment.trainer import Trainer
 from synth_flax.inference.evaluation import evaluate
 from synth_flax.inference.predictor import Predictor
-from synth_flax.models.networks import Batch, Network, Variables
-from synth_flax.models.parameters import LayerAddress, count_parameters
-from synth_flax.models.shapes import cache_bytes
+from synth_flax.models.networks import Batch, MaskedLanguageModel, Network, Variables
+from synth_flax.models.parameters import LayerAddress
 from synth_flax.parallel.agreement import failing_together, gather, require_same
 from synth_flax.parallel.hosts import join_hosts
-from synth_flax.parallel.mesh import batch_shards, build_mesh, global_batch, local_rows
+from synth_flax.parallel.mesh import build_mesh
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import checksum
 from synth_flax.runs.saved import newest_whole
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.task import Metrics
 
-TIMED_TOKENS = 1024
-TIMED_RUNS = 3
+# The report's copying probe has this many rows, whose text is from so many evaluation examples.
+PROBE_ROWS, PROBE_EXAMPLES = 4, 64
 log = logging.getLogger(__name__)
 
 
-class Measured(NamedTuple):
-    network: Network
-    variables: Variables
-    quality: Metrics
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    """It unpacks as `layers, before, after`. There is a `ranking` if there was a choice."""
 
-
-def compare_models(models: Mapping[str, Measured], limits: Shape, mesh: Mesh) -> dict[str, Metrics]:
-    """The speed is that of a forward pass over rows of the greatest length."""
-    rows = batch_shards(mesh) * max(TIMED_TOKENS // max(limits), 1)
-    pair = Pair(np.ones(limits.source, int), np.ones(limits.target + 1, int))
-    batch = global_batch(mesh, collate([[pair]] * len(local_rows(mesh, rows)), limits), rows)
-    cases = {
-        name: Case(functools.partial(_predict, model.network), (model.variables, batch), mesh)
-        for name, model in models.items()
-    }
-    timings = time_interleaved(cases, TIMED_RUNS)
-    return {
-        name: {
-            **model.quality,
-            "parameters": count_parameters(model.variables["params"]),
-            "cache_bytes": cache_bytes(model.network),
-            "tokens_per_second": round(rows * sum(limits) / timings[name].median),
-        }
-        for name, model in models.items()
-    }
-
-
-def _predict(network: Network, variables: Variables, batch: Batch) -> jax.Array:
-    logits: Any = network.apply(variables, batch)
-    return logits.argmax(-1)
-
-
-class Converted(NamedTuple):
     layers: list[LayerAddress]
     before: Metrics
     after: Metrics
+    ranking: Ranking | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.layers, self.before, self.after))
 
 
 def convert(model: str, out: str, overrides: Iterable[str], overwrite: bool = False) -> Converted:
@@ -116,15 +93,22 @@ class Conversion:
         variables = self.teacher.variables(self.mesh, self.request.config.seed)
         of_teacher = gather(int(checksum(variables)))[0]
         destination = Destination(self.out, self.request, self.vocabulary, of_teacher, overwrite)
-        if (layers := destination.layers_begun()) is None:
-            layers = self._begin(destination, variables)
+        if (start := destination.begun()) is None:
+            start = self._begin(destination, variables)
         else:
             log.info(f"{self.out} already holds this conversion, so it goes on from there")
-        config = self.request.with_layers(layers)
-        after = self._recovered(config)
-        before = Measured(teacher, variables, self._quality(teacher, variables))
-        report = compare_models({"before": before, "after": after}, config.limits, self.mesh)
-        return Converted(layers, **report)
+        destination.forget_fitting()
+        after = self._recovered(start.config)
+        before = self._measured(teacher, variables)
+        log.info("timing the teacher and the student")
+        report = compare_models({"before": before, "after": after}, self._timed_shape(), self.mesh)
+        return Converted(start.layers, report["before"], report["after"], start.ranking)
+
+    def _timed_shape(self) -> Shape:
+        config, length = self.request.config, self.request.report_length
+        if "decoder" in config.architecture.sides:
+            return config.limits._replace(target=length)
+        return Shape(length, length if config.architecture is MaskedLanguageModel else 1)
 
     def _inputs(self) -> dict[str, Any]:
         """What the hosts must agree on, besides the config and the training data."""
@@ -145,17 +129,19 @@ class Conversion:
             log.warning(f"quality is not measured: {error}")
             return []
 
-    def _begin(self, destination: Destination, variables: Variables) -> list[LayerAddress]:
-        teacher = self.teacher.transfer.after
-        surgery = Surgery(self.request, self.vocabulary, teacher, variables, self.mesh)
-        layers = surgery.chosen_layers()
-        config = self.request.with_layers(layers)
-        if config.train.steps:  # What the trainer would refuse must not replace an earlier run.
-            Trainer(dataclasses.replace(config, workdir=os.fspath(self.out / "never written")))
+    def _begin(self, destination: Destination, variables: Variables) -> Start:
+        teacher, remembered = self.teacher.transfer.after, destination.remembered
+        if self.request.config.train.steps:
+            # What the trainer would refuse must not cost a fitting, or replace an earlier run.
+            widest = self.request.with_layers(self.request.candidates(teacher))
+            Trainer(dataclasses.replace(widest, workdir=os.fspath(self.out / "never written")))
+        surgery = Surgery(self.request, self.vocabulary, teacher, variables, self.mesh, remembered)
+        layers, ranking = surgery.choose()
+        start = Start(layers, ranking, self.request.with_layers(layers))
         _, student = surgery.student(layers)
-        destination.save_start(layers, student, self.teacher.saved.lineage, surgery.read_text)
+        destination.save_start(start, student, self.teacher.saved.lineage, surgery.read_text)
         log.info(f"converted {', '.join(map(str, layers)) or 'no layer'}; saved in {self.out}")
-        return layers
+        return start
 
     def _recovered(self, config: Config) -> Measured:
         quality = Trainer(config).run() if config.train.steps else None
@@ -163,11 +149,26 @@ class Conversion:
         _, variables = newest_whole(
             open_model(self.out), lambda saved: restore_variables(saved, network, self.mesh)
         )
-        return Measured(network, variables, quality or self._quality(network, variables))
+        return self._measured(network, variables, quality)
 
-    def _quality(self, network: Network, variables: Variables) -> Metrics:
-        if not self.sets:
-            return {}
+    def _measured(
+        self, network: Network, variables: Variables, quality: Metrics | None = None
+    ) -> Measured:
         config, (tokenizer, labels) = self.request.config, self.vocabulary
-        predictor = Predictor(network, tokenizer, self.mesh, config.train.rows_at_once)
-        return evaluate(predictor, variables, self.sets, labels, config.decode).metrics
+        if self.sets and not quality:
+            predictor = Predictor(network, tokenizer, self.mesh, config.train.rows_at_once)
+            quality = evaluate(predictor, variables, self.sets, labels, config.decode).metrics
+        quality = dict(quality or {})
+        if self._probe:
+            model = Layerwise(network, variables, self.mesh)
+            quality["copy_accuracy"] = accuracy(model, self._probe)
+        return Measured(network, variables, quality)
+
+    @functools.cached_property
+    def _probe(self) -> list[Batch]:
+        """On the evaluation data, so it shares nothing with the probe that chose the layers."""
+        examples = in_turn([data.examples for data in self.sets]) if self.sets else ()
+        text, seed = list(itertools.islice(examples, PROBE_EXAMPLES)), self.request.config.seed
+        teacher, tokenizer = self.teacher.transfer.after, self.vocabulary.tokenizer
+        rows = copying_probe(teacher, tokenizer, text, PROBE_ROWS, seed)
+        return batches_of(rows, self.mesh) if rows else []

@@ -1,17 +1,24 @@
-"""Finds the weights of one layer's new logits, from the teacher's attention in that layer."""
+"""Finds one layer's new weights: from the teacher's attention, and then from its output.
+
+The inputs may be spread over the current mesh by rows. The weights are on every device.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import PartitionSpec
 
+from synth_flax.attention.logits import Logits
+from synth_flax.attention.mask import Mask
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
+from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.models.parameters import Path
 from synth_flax.synthesizers.registry import Options
 from synth_flax.transfer.weights import Flat, inherited_parts, part_weights, scale_parts
@@ -20,6 +27,9 @@ from synth_flax.transfer.weights import Flat, inherited_parts, part_weights, sca
 ENOUGH_EXAMPLES = 4
 LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
+# Matching moves each array by at most this share of its size in a step.
+MATCHING_RATE = 0.025
+SHORTEST_PIECE = 128
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
@@ -44,6 +54,30 @@ def _by_distance(sums_HxLxL: np.ndarray, counts_LxL: np.ndarray) -> np.ndarray:
         return np.bincount(groups.ravel(), array.ravel())[groups]
 
     return np.stack([totals(head) for head in sums_HxLxL]) / np.maximum(totals(counts_LxL), 1)
+
+
+class Descent(NamedTuple):
+    own: Flat
+    moments: Any
+
+    def stepped(
+        self, loss: Callable[[Flat], jax.Array], step_size: Callable[[Path, jax.Array], Any]
+    ) -> "Descent":
+        gradients = jax.grad(lambda trained: loss(self.own | trained))(_trained(self.own))
+        directions, moments = _ADAM.update(gradients, self.moments)
+        moved = {
+            path: self.own[path] - step_size(path, self.own[path]) * direction
+            for path, direction in directions.items()
+        }
+        return _on_every_device(Descent(self.own | moved, moments))
+
+
+def _run_adam(step: Callable[..., Descent], own: Flat, batches: Sequence[Any], steps: int) -> Flat:
+    """The rate falls in a straight line from 1 to 0."""
+    now = Descent(own, _ADAM.init(_trained(own)))
+    for number in range(steps):
+        now = step(now, batches[number % len(batches)], 1 - number / steps)
+    return now.own
 
 
 class Weights(NamedTuple):
@@ -100,12 +134,8 @@ class LayerFit:
         return {}
 
     def _descend(self, taught: Weights, start: Weights, inputs: Sequence[LayerInput]) -> Flat:
-        own, moments = start.own, _ADAM.init(_trained(start.own))
-        for step in range(self.steps):
-            batch, rate = inputs[step % len(inputs)], LEARNING_RATE * (1 - step / self.steps)
-            now = Weights(own, start.bias)
-            own, moments = _descent_step(self, taught, now, moments, batch, rate)
-        return own
+        step = functools.partial(_descent_step, self, taught, start.bias)
+        return _run_adam(step, start.own, inputs, self.steps)
 
     def _grown_past(self, x_BxLxW: jax.Array, own: Flat) -> Flat:
         """Fills the positions that the text never reached, as if the layer had been extended."""
@@ -124,34 +154,98 @@ class LayerFit:
         return {path: regrow(path, array) for path, array in own.items() if path in shapes}
 
 
+def piece_length(student: LayerMaps, length: int) -> int:
+    """A local layer is fitted on short pieces of each row, as the cost grows with the square."""
+    local = student.mixture.local_part
+    return min(max(4 * local.window + local.sinks, SHORTEST_PIECE), length) if local else length
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def in_pieces(student: LayerMaps, batch: LayerInput) -> LayerInput:
+    """Each piece begins with its row's sinks. A last piece that would be short is left out."""
+    length, local = batch.x.shape[1], student.mixture.local_part
+    size = piece_length(student, length)
+    places = np.arange(length // size * size).reshape(-1, size)
+    sinks = min(local.sinks, size) if local else 0
+    places[:, :sinks] = np.arange(sinks)
+    x, valid = batch.x[:, places], batch.valid[:, places]
+    return LayerInput(x.reshape(-1, size, x.shape[-1]), valid.reshape(-1, size))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _summed_weights(
     maps: LayerMaps, weights: Weights, batch: LayerInput
 ) -> tuple[jax.Array, jax.Array]:
-    return maps.weights(*weights, batch).sum(0), maps.pairs(batch.valid).sum((0, 1))
+    sums = maps.weights(*weights, batch).sum(0), maps.pairs(batch.valid).sum((0, 1))
+    return _on_every_device(sums)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _descent_step(
-    fit: LayerFit, taught: Weights, now: Weights, moments: Any, batch: LayerInput, rate: float
-) -> tuple[Flat, Any]:
-    """One step of Adam on the cross-entropy from the teacher's attention to the student's."""
-    wanted = fit.teacher.weights(*taught, batch)
+    fit: LayerFit, taught: Weights, bias: jax.Array, now: Descent, batch: LayerInput, rate: float
+) -> Descent:
+    """On the cross-entropy from the teacher's attention to the student's."""
+    wanted, local = fit.teacher.weights(*taught, batch), fit.student.mixture.local_part
+    if local and local.sinks:
+        # The weight of keys beyond the window goes to the sink, which adds little to the output.
+        # Shared out within the window, it would make the output too large.
+        lost = wanted.sum(-1, keepdims=True, where=~fit.student.pairs(batch.valid))
+        wanted += lost * (jnp.arange(wanted.shape[-1]) == 0)
 
-    def cross_entropy(trained: Flat) -> jax.Array:
-        own = now.own | trained
-        return -(wanted * fit.student.log_weights(own, now.bias, batch)).sum() / batch.valid.sum()
+    def cross_entropy(own: Flat) -> jax.Array:
+        return -(wanted * fit.student.log_weights(own, bias, batch)).sum() / batch.valid.sum()
 
-    def move(path: Path, array: jax.Array, direction: jax.Array) -> jax.Array:
+    def step_size(path: Path, array: jax.Array) -> float:
         # Every input of a matrix moves its output, so a matrix takes smaller steps.
         part = fit.student.mixture.parts.get(path[1])
         inputs = part.fan_in("/".join(path[2:]), array) if part else 1
-        return array - rate * direction * inputs**-0.5
+        return rate * LEARNING_RATE * inputs**-0.5
 
-    directions, moments = _ADAM.update(jax.grad(cross_entropy)(_trained(now.own)), moments)
-    return now.own | {
-        path: move(path, now.own[path], directions[path]) for path in directions
-    }, moments
+    return now.stepped(cross_entropy, step_size)
+
+
+class Example(NamedTuple):
+    """A layer's input with its mask, and the teacher's output."""
+
+    input: LayerInput
+    mask: Mask
+    wanted: jax.Array
+
+
+def match_output(
+    layer: SynthesizerAttention, own: Flat, bias: Logits, examples: Sequence[Example], steps: int
+) -> Flat:
+    """Trains the whole layer, its values and output too, to give what the teacher's gave."""
+    step = functools.partial(_matching_step, layer, bias)
+    return jax.device_get(_run_adam(step, own, examples, steps))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _matching_step(
+    layer: SynthesizerAttention, bias: Logits, now: Descent, example: Example, rate: float
+) -> Descent:
+    (x, valid), wanted = example.input, example.wanted.astype(jnp.float32)
+
+    def relative_error(own: Flat) -> jax.Array:
+        found: Any = layer.apply(unflatten_dict(own), x, example.mask, True, bias, method="attend")
+        error, size = (
+            jnp.square(y).sum(where=valid[..., None]) for y in (found.output - wanted, wanted)
+        )
+        return error / jnp.where(size == 0, 1, size)
+
+    def step_size(path: Path, array: jax.Array) -> jax.Array:
+        size = jnp.sqrt(jnp.square(array).mean())
+        # A logit matters on the scale of 1, however small it is now.
+        is_logit = path[1] == "logits" and path[-1] != "kernel"
+        return rate * MATCHING_RATE * jnp.maximum(size, 1.0 if is_logit else 1e-2)
+
+    return now.stepped(relative_error, step_size)
+
+
+def _on_every_device(tree: Any) -> Any:
+    if jax.sharding.get_abstract_mesh().empty:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec())
 
 
 def _trained(own: Flat) -> Flat:

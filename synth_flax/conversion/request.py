@@ -1,40 +1,22 @@
-"""What `convert` was asked for, and whether its folder already holds that very conversion."""
+"""What `convert` was asked for: its own keys, the layers that may change, and the student."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import jax
-from etils import epath
-
-from synth_flax import files
 from synth_flax.config.building import SIDE_KEYS, inherit_from, reusable_keys
-from synth_flax.config.records import (
-    changes_since,
-    flat_record,
-    model_record,
-    saved_config,
-    select,
-    without,
-)
+from synth_flax.config.records import saved_config, select, without
 from synth_flax.config.run import Config
 from synth_flax.config.schema import from_mapping
 from synth_flax.config.yaml_files import CONFIGS, file_layers, nest, override_layer
 from synth_flax.errors import UserError, require_known
-from synth_flax.experiment import parts
-from synth_flax.layers.config import ModelConfig
-from synth_flax.models.networks import Network, Variables
+from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.models.networks import Network
 from synth_flax.models.parameters import LayerAddress, layer_addresses
-from synth_flax.parallel.agreement import failing_together, require_same
-from synth_flax.parallel.hosts import is_lead_host
-from synth_flax.ranges import Count
-from synth_flax.runs.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
-from synth_flax.runs.folder import claimed, require_replaceable
-from synth_flax.runs.saved import Damaged, SavedModel
+from synth_flax.ranges import Count, Natural, NonNegative, Share
+from synth_flax.runs.saved import SavedModel
 from synth_flax.synthesizers.local import LocalSynthesizer
-from synth_flax.tasks.datasets import Vocabulary
+from synth_flax.training.optimizer import EXCEPT
 
 # How the teacher was trained says little about how to recover from a conversion.
 _TEACHERS_OWN = (
@@ -47,8 +29,23 @@ _TEACHERS_OWN = (
 class ConvertConfig:
     layers: tuple[str, ...] = ()
     count: Count | None = None
+    cache_share: Share | None = None
+    perplexity_rise: NonNegative | None = None
     tokens: Count = 8192
     fit_steps: Count = 200
+    match_steps: Natural = 0
+    report_length: Count | None = None
+
+    def __post_init__(self) -> None:
+        budgets = ("count", "cache_share", "perplexity_rise")
+        given = [f"convert.{name}" for name in budgets if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise UserError(f"{' and '.join(given)} each say how many layers change; give one")
+
+    def deciding(self) -> dict[str, Any]:
+        """The keys that the student's first weights depend on."""
+        keys = dataclasses.asdict(self) | {"layers": list(self.layers)}
+        return keys if self.cache_share else without(keys, ["report_length"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +61,7 @@ class Request:
     options: ConvertConfig
     teacher: ModelConfig
     names_data: bool
+    trains_attention_only: bool = False
 
     @classmethod
     def read(cls, saved: SavedModel, model: str, out: str, overrides: Iterable[str]) -> "Request":
@@ -72,7 +70,7 @@ class Request:
             raise UserError(f"convert takes MODEL and OUT in place of {' and '.join(given)}")
         options = from_mapping(ConvertKeys, nest(select(asked, ["convert.*"]))).convert
         asked = without(asked, ["convert.*"])
-        if not select(asked, ["model.*attention"]):
+        if not select(asked, ["model.attention", *SIDE_KEYS]):
             raise UserError("say what to convert to, such as model.attention=random")
         before = saved_config(saved)
         sides = before.architecture.sides
@@ -88,10 +86,26 @@ class Request:
         config = inherit_from(saved, layers, asked)
         if config.architecture is not before.architecture:
             raise UserError("convert keeps the kind of model; train with init_from for another")
+        if config.model.cross_variants() != before.model.cross_variants():
+            raise UserError(
+                "convert changes self-attention only; train with init_from to change "
+                "model.cross_attention"
+            )
         if "model.sinks" not in asked and _has_local_part(config) and not _has_local_part(before):
             # Trained heads park their attention on the first token, so it must stay in sight.
             config = inherit_from(saved, layers, asked | {"model.sinks": 1})
-        return cls(config, options, before.model, bool(select(asked, ["task", "data.*"])))
+        _check_lengths(options, config, before.model)
+        names_data = bool(select(asked, ["task", "data.*"]))
+        says_what_to_train = "train.freeze" in asked or config.lora.rank
+        return cls(config, options, before.model, names_data, not says_what_to_train)
+
+    @property
+    def report_length(self) -> int:
+        return self.options.report_length or self.config.model.length(self._last_side)
+
+    @property
+    def _last_side(self) -> Side:
+        return self.config.architecture.sides[-1]
 
     def candidates(self, network: Network) -> list[LayerAddress]:
         """The layers that `convert.layers` names, if their variant would change."""
@@ -104,6 +118,7 @@ class Request:
             for layer in layers
             if layer.variant(self.config.model) != layer.variant(self.teacher)
             and (not options.layers or names[layer].intersection(options.layers))
+            and (not options.cache_share or layer.side == "decoder")
         ]
         if (options.count or 0) > len(changing):
             raise UserError(
@@ -123,7 +138,29 @@ class Request:
             )
             if variants != wanted.variants(side):
                 lists[f"{side}_attention"] = variants
-        return dataclasses.replace(self.config, model=dataclasses.replace(wanted, **lists))
+        config = dataclasses.replace(self.config, model=dataclasses.replace(wanted, **lists))
+        if not (self.trains_attention_only and converted):
+            return config
+        trained = [f"{side}/layer_{number}/attention/*" for side, number in converted]
+        if wanted.position_bias == "relative" != self.teacher.position_bias:
+            trained.append("*/position_bias/*")
+        return with_freeze(config, ("*", *(EXCEPT + pattern for pattern in trained)))
+
+
+def with_freeze(config: Config, freeze: tuple[str, ...]) -> Config:
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, freeze=freeze))
+
+
+def _check_lengths(options: ConvertConfig, config: Config, teacher: ModelConfig) -> None:
+    side = config.architecture.sides[-1]
+    if options.cache_share and side != "decoder":
+        raise UserError("convert.cache_share needs a model that decodes, as no other has a cache")
+    longest, is_free = config.model.length(side), config.model.is_length_free(side)
+    if (options.report_length or 0) > longest and not (is_free and teacher.is_length_free(side)):
+        raise UserError(
+            f"convert.report_length is {options.report_length}, but the teacher or the student "
+            f"has weights for each position, and takes at most {longest} tokens"
+        )
 
 
 def _has_local_part(config: Config) -> bool:
@@ -133,106 +170,3 @@ def _has_local_part(config: Config) -> bool:
         for variant in set(config.model.variants(side))
         for part in config.model.mixture(side, variant).parts.values()
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Destination:
-    path: epath.Path
-    request: Request
-    vocabulary: Vocabulary
-    teacher_checksum: int
-    overwrite: bool
-
-    def layers_begun(self) -> list[LayerAddress] | None:
-        """The layers of the conversion to go on with, or None if a new one may be saved."""
-        with failing_together():
-            layers = self._layers_to_resume()
-            require_same({"the list of files in OUT": self._names()})
-            if layers is None and is_lead_host():
-                require_replaceable(self.path, self.overwrite)
-        return layers
-
-    def save_start(
-        self,
-        layers: Sequence[LayerAddress],
-        variables: Variables,
-        lineage: dict[str, Any],
-        read_text: bool,
-    ) -> None:
-        config = self.request.with_layers(layers).without_adapters()
-        made = {"layers": layers, **self._ingredients(read_text)}
-        record = model_record(config, self.vocabulary, lineage | {"conversion": made})
-
-        def save(folder: epath.Path) -> None:
-            with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
-                writer.save(0, record, variables=variables)
-
-        # Fitting takes a while, so either way the folder is looked at once more.
-        if jax.process_count() == 1:
-            with files.whole_folder(self.path) as folder:
-                save(folder)
-                require_replaceable(self.path, self.overwrite)
-            return
-        # Several hosts write straight into the folder, where Orbax makes a checkpoint appear whole.
-        with failing_together():
-            if is_lead_host():
-                require_replaceable(self.path, self.overwrite)
-                for entry in (self.path / name for name in self._names()):
-                    entry.rmtree() if entry.is_dir() else entry.unlink()
-        with claimed(os.fspath(self.path), None):
-            save(self.path)
-
-    def _layers_to_resume(self) -> list[LayerAddress] | None:
-        begun = self._latest()
-        if begun is not None:
-            made = begun.lineage.get("conversion", {})
-            layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
-            changes = self._changes(begun, made, layers)
-            # A command that was interrupted resumes, even if it says to overwrite.
-            if not changes and (not self.overwrite or self._was_interrupted(begun, layers)):
-                return layers
-            if not self.overwrite:
-                raise UserError(
-                    f"{self.path} holds another run: {'; '.join(changes)}. "
-                    "Choose another folder, or give --overwrite"
-                )
-        return None
-
-    def _names(self) -> list[str]:
-        return sorted(entry.name for entry in self.path.iterdir()) if self.path.is_dir() else []
-
-    def _latest(self) -> Checkpoint | None:
-        try:
-            return latest_checkpoint(self.path)
-        except Damaged:
-            if self.overwrite:
-                return None
-            raise
-
-    def _changes(
-        self, begun: Checkpoint, made: dict[str, Any], layers: list[LayerAddress]
-    ) -> list[str]:
-        if not made:
-            return ["it is not a conversion"]
-        changes = changes_since(begun, self.request.with_layers(layers))
-        now = self._ingredients(read_text="training data" in made)
-        return changes + [f"the {name} changed" for name in now if now[name] != made.get(name)]
-
-    def _ingredients(self, read_text: bool) -> dict[str, Any]:
-        """What the first weights were made from, besides the config."""
-        options = dataclasses.asdict(self.request.options)
-        ingredients = {
-            "teacher's weights": self.teacher_checksum,
-            "convert keys": options | {"layers": list(options["layers"])},
-        }
-        if read_text:
-            sets = parts.training_sets(self.request.config, self.vocabulary)
-            ingredients["training data"] = parts.data_record(sets)
-        return ingredients
-
-    def _was_interrupted(self, begun: Checkpoint, layers: list[LayerAddress]) -> bool:
-        before, now = (
-            without(flat_record(config.without_adapters()), ["parallel.*"])
-            for config in (saved_config(begun), self.request.with_layers(layers))
-        )
-        return before == now and begun.step < self.request.config.train.steps

@@ -1,63 +1,41 @@
 """Makes a student's first variables from its teacher's, and finds the cheapest layers to change."""
 
 import functools
-import itertools
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from synth_flax.conversion.fitting import LayerFit, Weights
+from synth_flax.attention.logits import Logits
+from synth_flax.conversion import fitting
+from synth_flax.conversion.fitting import Example, LayerFit, Weights
+from synth_flax.conversion.layerwise import Layerwise, Pass
+from synth_flax.conversion.ranking import Caches, Ranking, Remembered, Trials, rank
 from synth_flax.conversion.request import Request
-from synth_flax.data.batching import Rows, collate
-from synth_flax.data.encoding import Pair, Shape
-from synth_flax.data.examples import Examples, PairList
+from synth_flax.conversion.sample import batches_of, copying_probe, draw_examples, take_tokens
+from synth_flax.data.encoding import Pair
 from synth_flax.experiment import parts
 from synth_flax.experiment.restoring import transferred
-from synth_flax.inference.attention_maps import LayerInput, LayerMaps, layer_inputs
-from synth_flax.inference.predictor import Predictor
-from synth_flax.layers.layer_groups import unstack_layers
-from synth_flax.models.networks import Batch, Network, Variables
-from synth_flax.models.parameters import LayerAddress, Path
-from synth_flax.parallel.agreement import failing_together, gather, require_same
+from synth_flax.inference.attention_maps import LayerInput, LayerMaps, real_tokens
+from synth_flax.layers.self_attention import SynthesizerAttention
+from synth_flax.models.networks import Network, Variables
+from synth_flax.models.parameters import LayerAddress
+from synth_flax.models.shapes import cache_bytes_by_layer
+from synth_flax.parallel.agreement import failing_together, require_same
 from synth_flax.parallel.hosts import with_progress
 from synth_flax.parallel.mesh import replicated
 from synth_flax.tasks.datasets import Vocabulary
-from synth_flax.transfer.weights import Transfer, keeps_all_parts
+from synth_flax.transfer.weights import Flat, Transfer, keeps_all_parts
 
-LEAST_EXAMPLES = 4
-BATCH_TOKENS = 512
-# The share of `convert.tokens` that is drawn anew, to measure each layer's cost on.
-MEASURED_SHARE = 0.25
-log = logging.getLogger(__name__)
+# Layers are ranked on new text, of this share of `convert.tokens` and at most so many tokens.
+MEASURED_SHARE, MOST_MEASURED = 0.25, 2048
+PROBE_ROWS = 2
 
 
-def draw_examples(tasks: Sequence[Examples], seed: int) -> Iterator[Pair]:
-    """Without end, and from each task in turn."""
-    rng = np.random.default_rng(seed)
-    for examples in itertools.cycle(tasks):
-        yield from examples.read(rng.integers(len(examples), size=1))
-
-
-def take_tokens(examples: Iterator[Pair], tokens: int) -> list[Pair]:
-    pairs: list[Pair] = []
-    while tokens > 0 or len(pairs) < LEAST_EXAMPLES:
-        pairs.append(next(examples))
-        tokens -= sum(pairs[-1].shape)
-    return pairs
-
-
-def batches_of(pairs: Sequence[Pair]) -> list[Rows]:
-    """In one shape, to compile once, and small, since their attention is spelled out."""
-    shape = Shape(*np.max([pair.shape for pair in pairs], axis=0).tolist())
-    size = min(max(BATCH_TOKENS // max(shape), 1), len(pairs))
-    rows = [[pair] for pair in pairs] + [[]] * (-len(pairs) % size)
-    return [collate(rows[start : start + size], shape) for start in range(0, len(rows), size)]
+def _forgotten(name: str, like: Any, compute: Any) -> Any:
+    return compute()
 
 
 class Surgery:
@@ -70,28 +48,45 @@ class Surgery:
         teacher: Network,
         variables: Variables,
         mesh: Mesh,
+        remembered: Remembered = _forgotten,
     ) -> None:
         self._request, self._vocabulary, self._mesh = request, vocabulary, mesh
-        self._teacher, self._variables = teacher, variables
+        self._teacher, self._variables, self._remembered = teacher, variables, remembered
         self._candidates = request.candidates(teacher)
         self.read_text = False
 
-    def chosen_layers(self) -> list[LayerAddress]:
-        count = self._request.options.count or len(self._candidates)
-        if count == len(self._candidates):
-            return self._candidates
-        examples = PairList(self._samples[1])
-        unchanged = self._loss([], examples)
-        costs = {layer: self._loss([layer], examples) - unchanged for layer in self._candidates}
-        for layer, cost in costs.items():
-            log.info(f"converting {layer} alone changes the loss by {cost:+.4f}")
-        # Hosts may round differently, so all of them take the lead's order.
-        order = gather(np.argsort(list(costs.values()), kind="stable").tolist())[0]
-        return [self._candidates[index] for index in sorted(order[:count])]
+    def choose(self) -> tuple[list[LayerAddress], Ranking | None]:
+        options, candidates = self._request.options, self._candidates
+        has_budget = options.cache_share or options.perplexity_rise is not None
+        if not (candidates and has_budget) and options.count in (None, len(candidates)):
+            return candidates, None
+        caches, config = self._caches(), self._request.config
+        if options.cache_share:
+            caches.require_reachable(options.cache_share, candidates, self._request.report_length)
+        for layer, weights in self._fitted.items():
+            self._converted.set_attention_weights(layer, weights)
+        text, tokenizer = self._samples[1], self._vocabulary.tokenizer
+        probe = copying_probe(self._teacher, tokenizer, text, PROBE_ROWS, config.seed)
+        trials = Trials(
+            self._taught,
+            Layerwise(*self.student([]), self._mesh),
+            self._converted,
+            batches_of(text, self._mesh),
+            batches_of(probe, self._mesh) if probe else [],
+            self._remembered,
+        )
+        variants = dict.fromkeys(layer.variant(config.model) for layer in candidates)
+        return rank(trials, candidates, options, caches, ",".join(variants))
 
     def student(self, layers: Sequence[LayerAddress]) -> tuple[Network, Variables]:
-        transfer = self._transfer(layers)
-        fitted = {k: v for layer in layers for k, v in self._fitted.get(layer, {}).items()}
+        transfer, dtype = self._transfer(layers), self._request.config.model.param_dtype
+        fitted = {
+            (collection, layer.side, f"layer_{layer.number}", "attention", *inside): (
+                array.astype(dtype) if collection == "params" else array
+            )
+            for layer in layers
+            for (collection, *inside), array in self._fitted.get(layer, {}).items()
+        }
         seed = self._request.config.seed
         return transfer.after, transferred(transfer, self._variables, self._mesh, seed, fitted)
 
@@ -99,12 +94,22 @@ class Surgery:
         config = self._request.with_layers(layers).model
         return Transfer(self._teacher, self._teacher.clone(config=config))
 
-    def _loss(self, layers: Sequence[LayerAddress], examples: PairList) -> float:
-        network, variables = self.student(layers)
-        rows = self._request.config.train.rows_at_once
-        predictor = Predictor(network, self._vocabulary.tokenizer, self._mesh, rows)
-        scores = predictor.score(variables, examples)
-        return float(scores.losses.sum() / scores.targets.sum())
+    def _caches(self) -> Caches:
+        networks = self._teacher, self._transfer(self._candidates).after
+        before, after = (cache_bytes_by_layer(n, self._request.report_length) for n in networks)
+        saved = np.subtract(before, after).tolist()
+        return Caches(sum(before), {LayerAddress("decoder", n): x for n, x in enumerate(saved)})
+
+    @functools.cached_property
+    def _taught(self) -> Layerwise:
+        return Layerwise(self._teacher, self._variables, self._mesh)
+
+    @functools.cached_property
+    def _converted(self) -> Layerwise:
+        """With every candidate converted. Its new weights are as drawn until they are set."""
+        transfer, seed = self._transfer(self._candidates), self._request.config.seed
+        drawn = transferred(transfer, self._variables, self._mesh, seed)
+        return Layerwise(transfer.after, drawn, self._mesh)
 
     @functools.cached_property
     def _samples(self) -> tuple[list[Pair], list[Pair]]:
@@ -116,49 +121,69 @@ class Surgery:
             require_same({"the training data": parts.data_record(sets)})
         examples = draw_examples([data.examples for data in sets], config.seed)
         fitted = take_tokens(examples, tokens)
-        return fitted, take_tokens(examples, round(MEASURED_SHARE * tokens))
+        return fitted, take_tokens(examples, min(round(MEASURED_SHARE * tokens), MOST_MEASURED))
 
     @functools.cached_property
-    def _fitted(self) -> dict[LayerAddress, dict[Path, Any]]:
-        """A layer that keeps all of its parts needs no fitting: it gives the same outputs."""
-        transfer = self._transfer(self._candidates)
-        layers = [
-            each for each in self._candidates if not keeps_all_parts(*transfer.mixtures(each))
-        ]
-        if not layers:
+    def _fitted(self) -> dict[LayerAddress, Flat]:
+        """Takes the sample through the teacher, and holds only one layer's inputs at a time.
+
+        A layer that keeps all of its parts needs no fitting: it gives the same outputs.
+        """
+        transfer, fitted = self._transfer(self._candidates), {}
+        wanted = [x for x in self._candidates if not keeps_all_parts(*transfer.mixtures(x))]
+        if not wanted:
             return {}
-        with self._request.config.model.matmul_precision():
-            fitted = dict(self._fit(transfer, layers))
-        # Every host has fitted the whole sample, but an accelerator's sums may differ in rounding.
-        return multihost_utils.broadcast_one_to_all(fitted) if jax.process_count() > 1 else fitted
+        passes = [Pass(batch) for batch in batches_of(self._samples[0], self._mesh)]
+        layers = self._taught.layers
+        for layer in with_progress(layers[: layers.index(wanted[-1]) + 1], "fitting layers"):
+            if layer.number == 0:  # The student's position bias may not be the teacher's.
+                shared = self._converted.entered(layer, passes[0]).shared
+                bias = shared.position_bias if shared else Logits()
+            examples = [self._advance(layer, passes, number) for number in range(len(passes))]
+            if layer in wanted:
+                own = self._on_host(self._converted.attention_weights(layer))
+                fit = functools.partial(self._fit, layer, own, bias, examples)
+                fitted[layer] = self._remembered(f"{layer.side}-{layer.number}", own, fit)
+        return fitted
+
+    def _advance(self, layer: LayerAddress, passes: list[Pass], number: int) -> Example:
+        passes[number], (x, output) = self._taught.through(layer, passes[number])
+        batch, _, shared = passes[number]
+        assert shared is not None
+        return Example(LayerInput(x, real_tokens(batch, layer.side)), shared.mask, output)
 
     def _fit(
-        self, transfer: Transfer, layers: list[LayerAddress]
-    ) -> Iterator[tuple[LayerAddress, dict[Path, Any]]]:
-        def inputs_of(variables: Variables, batch: Batch) -> dict[LayerAddress, LayerInput]:
-            inputs = layer_inputs(self._teacher, variables, batch)
-            return {layer: inputs[layer] for layer in layers}
+        self, layer: LayerAddress, own: Flat, bias: Logits, examples: Sequence[Example]
+    ) -> Flat:
+        config, options = self._converted.network.config, self._request.options
+        teacher, student = LayerMaps.of(self._teacher.config, layer), LayerMaps.of(config, layer)
+        length = fitting.piece_length(student, examples[0].input.x.shape[1])
+        taught = self._logit_weights(self._taught, teacher, layer, length)
+        start = self._logit_weights(self._converted, student, layer, length)
+        with jax.set_mesh(self._mesh), config.matmul_precision():
+            # More batches than steps would only be copied, and never used.
+            used = examples[: options.fit_steps] if student.mixture.local_part else examples
+            inputs = [fitting.in_pieces(student, example.input) for example in used]
+            found = LayerFit(teacher, student, options.fit_steps)(taught, start, inputs)
+            own = own | {(path[0], "logits", *path[1:]): found[path] for path in found}
+            arguments = config.attention_arguments(layer.side)
+            attention = SynthesizerAttention(layer.variant(config), **arguments, parent=None)
+            return fitting.match_output(attention, own, bias, examples, options.match_steps)
 
-        read = jax.jit(inputs_of, out_shardings=replicated(self._mesh))
-        batches = with_progress(batches_of(self._samples[0]), "reading attention")
-        with jax.set_mesh(self._mesh):
-            inputs = [jax.device_get(read(self._variables, batch)) for batch in batches]
-        drawn = transferred(transfer, self._variables, self._mesh, self._request.config.seed)
-        for layer in with_progress(layers, "fitting layers"):
-            own_inputs = [batch[layer] for batch in inputs]
-            teacher = LayerMaps.of(transfer.before.config, layer)
-            student = LayerMaps.of(transfer.after.config, layer)
-            taught = self._weights(teacher, layer, self._variables, own_inputs[0])
-            start = self._weights(student, layer, drawn, own_inputs[0])
-            fit = LayerFit(teacher, student, self._request.options.fit_steps)
-            yield layer, layer.place(fit(taught, start, own_inputs))
-
-    def _weights(
-        self, maps: LayerMaps, layer: LayerAddress, variables: Variables, batch: LayerInput
+    def _logit_weights(
+        self, model: Layerwise, maps: LayerMaps, layer: LayerAddress, length: int
     ) -> Weights:
-        def select(variables: Variables) -> Weights:
-            own = layer.select(flatten_dict(unstack_layers(variables)))
-            bias = maps.position_bias(variables["params"][layer.side], batch.x.shape[1])
-            return Weights(own, bias)
+        weights = model.attention_weights(layer)
+        own = {(path[0], *path[2:]): weights[path] for path in weights if path[1] == "logits"}
+        stack = self._on_host(model.outside["params"].get(layer.side, {}).get("position_bias", {}))
+        bias = maps.position_bias({"position_bias": stack}, length)
+        return Weights(self._on_host(own), jax.device_get(bias))
 
-        return jax.device_get(jax.jit(select, out_shardings=replicated(self._mesh))(variables))
+    def _on_host(self, tree: Any) -> Any:
+        """In float32, as the steps of fitting are too small for bfloat16 to hold."""
+        whole = jax.jit(_as_it_is, out_shardings=replicated(self._mesh))(tree)
+        return jax.tree.map(lambda array: np.asarray(array, np.float32), whole)
+
+
+def _as_it_is(tree: Any) -> Any:
+    return tree

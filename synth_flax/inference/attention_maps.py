@@ -16,7 +16,7 @@ from synth_flax.attention.explicit import spell_out, visible_pairs
 from synth_flax.attention.mask import Mask
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import Pair, Shape
-from synth_flax.layers.config import ModelConfig
+from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.layers.positions import LEAST_REACH, PositionBias, Rotary, positions_in
 from synth_flax.layers.self_attention import SynthesizerAttention
@@ -46,9 +46,8 @@ def layer_inputs(
     def keep_input(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
         if isinstance(context.module, SynthesizerAttention) and context.method_name == "attend":
             side, name, _ = context.module.path
-            valid = batch["source_valid"] if side == "encoder" else _up_to_last(batch["weights"])
             layer = LayerAddress(side, int(name.removeprefix("layer_")))
-            inputs[layer] = LayerInput(arguments[0], valid)
+            inputs[layer] = LayerInput(arguments[0], real_tokens(batch, side))
         return method(*arguments, **keywords)
 
     with nn.intercept_methods(keep_input):
@@ -56,9 +55,11 @@ def layer_inputs(
     return inputs
 
 
-def _up_to_last(weights_BxL: jax.Array) -> jax.Array:
-    """A chat's questions are not scored, but they are no padding."""
-    return jax.lax.cummax(weights_BxL.astype(jnp.int32), axis=1, reverse=True) > 0
+def real_tokens(batch: Batch, side: Side) -> jax.Array:
+    if side == "encoder":
+        return batch["source_valid"]
+    # A chat's questions are not scored, but they are no padding.
+    return jax.lax.cummax(batch["weights"].astype(jnp.int32), axis=1, reverse=True) > 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,16 +25,19 @@ def variable_shapes(network: Network) -> Variables:
     return jax.jit(initial_variables, static_argnums=(0, 1)).eval_shape(network, 0)
 
 
-def cache_bytes(network: Network) -> int:
-    """What self-attention keeps to decode one example of the greatest length."""
+def cache_bytes(network: Network, length: int | None = None) -> int:
+    """What self-attention keeps to decode one example, by default of the greatest length."""
+    return sum(cache_bytes_by_layer(network, length))
+
+
+def cache_bytes_by_layer(network: Network, length: int | None = None) -> list[int]:
     if "decoder" not in network.sides:
-        return 0
-    network = unscanned(network)
-    tokens = jnp.ones((1, network.config.max_target_length), jnp.int32)
-    prefill = functools.partial(network.apply, method="prefill")
-    _, states = jax.eval_shape(prefill, variable_shapes(network), tokens, tokens > 0)
-    arrays = [dataclasses.replace(state.cache.attention, lengths=None) for state in states]
-    return size_in_bytes(arrays)
+        return []
+    network, token = unscanned(network), jnp.ones((1, 1), jnp.int32)
+    prefill = functools.partial(network.apply, slots=length, method="prefill")
+    _, states = jax.eval_shape(prefill, variable_shapes(network), token, token > 0)
+    caches = (dataclasses.replace(state.cache.attention, lengths=None) for state in states)
+    return list(map(size_in_bytes, caches))
 
 
 def size_in_bytes(tree: object) -> int:

@@ -31,7 +31,8 @@ from synth_flax.tasks.task import Metrics
 
 SHARING_PATIENCE_SECONDS = 15
 LOCK, MARKER = ".lock", ".hosts"
-RUN_FILES = ("checkpoints", "best", "damaged", "config.yaml", *LOG_FILES, LOCK, MARKER)
+RANKING = "ranking"
+RUN_FILES = ("checkpoints", "best", "damaged", RANKING, "config.yaml", *LOG_FILES, LOCK, MARKER)
 log = logging.getLogger(__name__)
 _IN_EVERY_FULL_CONFIG = {"task", "workdir", "seed", "init_from", "model", "parallel", "decode"}
 

@@ -13,22 +13,33 @@ import synth_flax
 from synth_flax.cli.main import main
 from synth_flax.config.building import read_config
 from synth_flax.config.records import saved_config
+from synth_flax.conversion import converting, ranking, surgery
 from synth_flax.conversion.converting import convert
-from synth_flax.conversion.request import Request
+from synth_flax.conversion.request import ConvertConfig, Request
 from synth_flax.errors import UserError
 from synth_flax.experiment.restoring import Origin, saved_vocabulary
 from synth_flax.experiment.trainer import train
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import CheckpointWriter
-from tests.runs import FIXTURES, TINY_GPT2, logged, snapshot, write_text
+from tests.runs import FIXTURES, TINY_GPT2, logged, sentences, snapshot, write_rows, write_text
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
-TEACHER = str(TINY_GPT2)
+TEACHER, HUGGING_FACE = str(TINY_GPT2), TINY_GPT2.parent
 
 
 @pytest.fixture
 def keys(tmp_path):
     return [f"data.train={write_text(tmp_path / 'a.txt')}", "convert.tokens=256"]
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Timing compiles four more programs, so only the tests of the report have it."""
+
+    def qualities(models, *_):
+        return {name: model.quality for name, model in models.items()}
+
+    return lambda: monkeypatch.setattr(converting, "compare_models", qualities)
 
 
 def test_a_mixture_needs_no_text_and_writes_what_the_teacher_does(tmp_path):
@@ -62,7 +73,9 @@ def test_a_mixture_needs_no_text_and_writes_what_the_teacher_does(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, keys, devices):
+def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(
+    tmp_path, keys, devices, untimed
+):
     # With no queries, layer 1 attends evenly, which a table can do at no cost.
     teacher, original = tmp_path / "teacher", synth_flax.load(TEACHER)
     weights = flatten_dict(original.variables, sep="/")
@@ -81,6 +94,12 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, key
     assert list(map(str, layers)) == ["decoder:1"]
     assert after["cache_bytes"] == 3 / 4 * before["cache_bytes"] == 3 * 16 * 8 * 4
     assert after["loss"] == pytest.approx(before["loss"], abs=0.05)
+    assert after["length"] == 16 and 0 <= after["copy_accuracy"] <= 100
+    assert after["prefill_tokens_per_second"] > 0 < after["decode_tokens_per_second"]
+    untimed()
+    trained = flatten_dict(synth_flax.load(out).variables, sep="/")
+    moved = {k for k in weights.keys() & trained.keys() if (weights[k] != trained[k]).any()}
+    assert {name.rsplit("/", 2)[0] for name in moved} == {"params/decoder/layer_1/attention"}
 
     losses, variables = logged(out), synth_flax.load(out).variables
     copy = shutil.copytree(out, tmp_path / "copy")
@@ -92,7 +111,7 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, key
     devices(1)
     shutil.rmtree(out / "checkpoints" / "4")
     earlier = snapshot(out / "checkpoints")
-    convert(str(teacher), str(out), keys, overwrite=True)
+    assert convert(str(teacher), str(out), keys, overwrite=True).ranking.chosen == 1
     assert earlier.items() < snapshot(out / "checkpoints").items()
     assert logged(out) == losses and len(losses) == 4
     chex.assert_trees_all_equal(synth_flax.load(out).variables, variables)
@@ -111,6 +130,78 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(tmp_path, key
     (tmp_path / "a.txt").write_text("".join(samples), "utf-8")
     with pytest.raises(UserError, match=r"weights of its teacher.* have changed"):
         train(read_config(f"{out}/config.yaml", ["train.steps=5"]))
+
+
+def test_choosing_resumes_where_it_stopped_and_ends_as_if_it_had_not(
+    tmp_path, keys, monkeypatch, untimed
+):
+    untimed()
+    teacher, calls = str(HUGGING_FACE / "tiny_llama"), []
+    keys += ["model.attention=local_dense", "model.window=4", "model.max_length=16"]
+    keys += ["convert.cache_share=0.6", "convert.report_length=64", "train.steps=0"]
+    keys += ["convert.fit_steps=3", "convert.match_steps=3"]
+
+    def noted(owner, name):
+        method = getattr(owner, name)
+
+        def call(*arguments):
+            calls.append(name)
+            if len(calls) in stops:
+                raise KeyboardInterrupt
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    noted(surgery.Surgery, "_fit"), noted(ranking.Trials, "_sums")
+    out, stops = tmp_path / "out", (2, 5)
+    for _ in stops:
+        with pytest.raises(KeyboardInterrupt):
+            convert(teacher, str(out), keys)
+    assert not out.exists()
+    # A file that a full disk cut short is made again.
+    next(tmp_path.glob("out.*/*decoder-0.npz")).write_bytes(b"PK\3\4")
+    result = CliRunner().invoke(main, ["convert", teacher, str(out), *keys])
+    assert calls == ["_fit"] * 3 + ["_sums"] * 2 + ["_fit"] + ["_sums"] * 3
+    assert "copy_divergence" in result.stdout and "cache_share" in result.stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "out"]
+    assert {path.suffix for path in (out / "ranking").iterdir()} == {".csv", ".png", ".pdf", ".svg"}
+
+    assert len(convert(teacher, str(tmp_path / "whole"), keys).layers) == 1
+    assert (
+        len({(tmp_path / run / "ranking/curve.csv").read_text() for run in ("out", "whole")}) == 1
+    )
+    student = synth_flax.load(out, ["model.max_length=4096"])
+    chex.assert_trees_all_equal(student.variables, synth_flax.load(tmp_path / "whole").variables)
+
+
+@pytest.mark.parametrize("name", ["t5", "distilbert_masked", "roberta_classifier"])
+def test_a_window_that_spans_the_input_changes_no_output(tmp_path, name, untimed):
+    untimed()
+    folder = HUGGING_FACE / f"tiny_{name}"
+    teacher, out = synth_flax.load(folder), tmp_path / "out"
+    rows = [{"text": text, "source": text, "target": text} for text in sentences(30)]
+    labels = teacher.labels or [""]
+    rows = [row | {"label": labels[n % len(labels)]} for n, row in enumerate(rows)]
+    keys = [f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}", "model.max_length=16"]
+    keys += ["model.attention=local_dot_product", "convert.tokens=1", "convert.count=1"]
+    keys += ["train.steps=0", "data.eval_limit=1", "decode.max_new_tokens=1"]
+    done = convert(str(folder), str(out), keys)
+    assert max(abs(row["divergence"]) for row in done.ranking.layers + done.ranking.curve) < 1e-5
+    ids = [np.arange(3, 11)[None]] * (2 if name == "t5" else 1)
+    np.testing.assert_allclose(synth_flax.load(out).logits(*ids), teacher.logits(*ids), atol=1e-4)
+
+
+def test_a_recovery_that_began_on_every_weight_goes_on_so(tmp_path, keys, monkeypatch, untimed):
+    untimed()
+    out, keys = str(tmp_path / "out"), [*keys, "model.attention=random+dot_product"]
+    with monkeypatch.context() as earlier:
+        # As version 0.1 saved it: with nothing frozen, and with fewer keys.
+        fewer = {"layers": [], "count": None, "tokens": 256, "fit_steps": 200}
+        earlier.setattr(ConvertConfig, "deciding", lambda _: fewer)
+        convert(TEACHER, out, [*keys, "train.steps=1", "train.freeze="])
+    convert(TEACHER, out, [*keys, "train.steps=2"])
+    saved = open_model(out)
+    assert saved.step == 2 and saved_config(saved).train.freeze == ()
 
 
 def test_a_local_student_keeps_one_sink_unless_told_otherwise():
@@ -149,6 +240,9 @@ def test_an_encoder_alone_is_converted_on_a_mesh(tmp_path, devices):
         (["model.encoder_attention=random"], "has only a decoder stack"),
         (["model.attention=random", "convert.layers=encoder"], "unknown layer in convert.layers"),
         (["model.attention=random", "convert.count=3"], "only 2 layers would change"),
+        (["model.attention=random", "convert.count=1", "convert.cache_share=1"], "give one"),
+        (["model.attention=random", "convert.cache_share=0.4"], r"still be 0\.5 of the teacher's"),
+        (["model.attention=local_dense", "convert.report_length=17"], "at most 16 tokens"),
         (["model.attention=random", "convert.cuont=1"], "did you mean 'convert.count'"),
         (["model.attention=random", "model.width=16"], "model.width was 8"),
         (["model.attention=random", "task=classification"], "keeps the kind of model"),

@@ -5,9 +5,19 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from synth_flax.conversion.fitting import LayerFit, Weights, log_mean_attention
+from synth_flax import SynthesizerAttention
+from synth_flax.attention.logits import Logits
+from synth_flax.attention.mask import Mask
+from synth_flax.conversion.fitting import (
+    Example,
+    LayerFit,
+    Weights,
+    in_pieces,
+    log_mean_attention,
+    match_output,
+)
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
 from synth_flax.layers.config import ModelConfig
 from synth_flax.models.parameters import LayerAddress
@@ -113,3 +123,46 @@ def test_a_sink_that_the_teacher_ignores_starts_small_under_a_recency_bias():
     mean = np.log(np.maximum(np.exp(-0.4 * distances), 1e-9))
     (table,) = variant.from_mean_attention((mean + 0.4 * distances)[None], {}).values()
     np.testing.assert_allclose(table, 0, atol=1e-3)
+
+
+def test_the_weight_beyond_the_window_goes_to_the_sink():
+    (teacher, taught), (student, start) = (
+        layer("dot_product", "decoder", 0, 0),
+        layer("local_random", "decoder", 1, 0),
+    )
+    flat, batch = np.zeros_like(taught.bias), inputs([6] * 2)
+    own = LayerFit(teacher, student, 200)(
+        Weights(taught.own, flat), Weights(start.own, flat), [batch]
+    )
+    # The teacher attends evenly. Its last two queries have one and two keys beyond sink and window.
+    np.testing.assert_allclose(
+        attention(student, Weights(own, flat), batch)[0, :, 5, 0], 0.4, atol=0.05
+    )
+
+
+def test_each_piece_of_a_long_row_begins_with_its_sink():
+    maps, _ = layer("local_random", "decoder", 0, 1)
+    x = np.arange(2 * 300.0).reshape(2, 300, 1)
+    pieces = in_pieces(maps, LayerInput(x, np.arange(300) < np.array([[300], [130]])))
+    assert pieces.x[:, :2, 0].tolist() == [[0, 1], [0, 129], [300, 301], [300, 429]]
+    assert pieces.valid.sum(1).tolist() == [128, 128, 128, 2]
+
+
+def test_matching_brings_the_output_nearer_on_unseen_text_and_ignores_padding():
+    teacher, student = (
+        SynthesizerAttention(variant, 2, causal=True, window=3, sinks=1)
+        for variant in ("dot_product", "local_dense")
+    )
+    unseen, keys = inputs([6] * 64, seed=9).x, jax.random.split(jax.random.key(0))
+    taught, start = jax.jit(teacher.init)(keys[0], unseen), jax.jit(student.init)(keys[1], unseen)
+    teach, apply = jax.jit(teacher.apply), jax.jit(student.apply)
+    examples = [
+        Example(each, Mask(True), np.where(each.valid[..., None], teach(taught, each.x), 1e3))
+        for each in (inputs([6, 4] * 32, seed) for seed in range(4))
+    ]
+    own = match_output(student, flatten_dict(start), Logits(), examples, 300)
+    before, after = (
+        np.square(apply(each, unseen) - teach(taught, unseen)).mean()
+        for each in (start, unflatten_dict(own))
+    )
+    assert after < 0.3 * before

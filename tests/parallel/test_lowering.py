@@ -16,7 +16,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionS
 from synth_flax import SynthesizerAttention
 from synth_flax.benchmark.planning import lower_train_step
 from synth_flax.config.building import read_config
-from synth_flax.conversion.converting import Measured, compare_models
+from synth_flax.conversion.layerwise import Layerwise
+from synth_flax.conversion.report import Measured, compare_models
 from synth_flax.conversion.request import ConvertConfig, Request
 from synth_flax.conversion.surgery import Surgery
 from synth_flax.data.encoding import Pair
@@ -95,10 +96,11 @@ def tpus(monkeypatch):
         return OnlyLowered(jitted, tpus) if is_ours else jitted
 
     monkeypatch.setattr(jax, "jit", jit)
-    fitting = sys.modules["synth_flax.conversion.fitting"]
-    for name, value in list(vars(fitting).items()):
-        if isinstance(value, jax.stages.Wrapped):
-            monkeypatch.setattr(fitting, name, OnlyLowered(value, tpus))
+    for part in ("fitting", "layerwise", "ranking"):
+        module = sys.modules[f"synth_flax.conversion.{part}"]
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.stages.Wrapped):
+                monkeypatch.setattr(module, name, OnlyLowered(value, tpus))
     return tpus
 
 
@@ -144,14 +146,14 @@ def lower_commands(config, tpus):
     return programs | {"inspect": tpus.take_programs()}
 
 
-def lower_conversion(config, tpus):
-    """From a dot product. It has two layers, or no attention would come before a layer's input."""
+def lower_conversion(config, tpus, **keys):
+    """From a dot product."""
     before = dataclasses.replace(config.model, attention=("dot_product",))
     teacher, variables, vocabulary = model_of(dataclasses.replace(config, model=before), tpus.mesh)
-    options = ConvertConfig(layers=("1",), tokens=1, fit_steps=1)
+    options = ConvertConfig(**keys or {"layers": ("0",)}, tokens=1, fit_steps=1, match_steps=1)
     request = Request(config, options, before, names_data=True)
     surgery = Surgery(request, vocabulary, teacher, variables, tpus.mesh)
-    surgery.student(surgery.chosen_layers())
+    surgery.student(surgery.choose()[0])
     return tpus.take_programs()
 
 
@@ -164,8 +166,14 @@ def test_training_scoring_decoding_and_inspecting(tpus, variant):
 
 @pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"dot_product"}))
 def test_converting(tpus, text, variant):
-    config = configure(variant, "model.num_layers=2", f"data.train={text}")
-    assert KERNEL in lower_conversion(config, tpus)
+    assert KERNEL in lower_conversion(configure(variant, f"data.train={text}"), tpus)
+
+
+def test_ranking(tpus, text, monkeypatch):
+    # Programs that are only lowered give arrays on the host, which have no sharding to copy.
+    monkeypatch.setattr(Layerwise, "set_attention_weights", lambda *_: None)
+    config = configure("local_dot_product", "model.num_layers=2", f"data.train={text}")
+    assert "jit__compare" in lower_conversion(config, tpus, count=1)
 
 
 def test_the_speed_that_convert_reports(tpus):

@@ -1,0 +1,212 @@
+"""Where a conversion is written, and what lets an interrupted one go on."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import logging
+import os
+import zipfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+
+from synth_flax import files
+from synth_flax.config.records import (
+    changes_since,
+    flat_record,
+    model_record,
+    saved_config,
+    select,
+    without,
+)
+from synth_flax.config.run import Config
+from synth_flax.conversion.ranking import Ranking
+from synth_flax.conversion.report import write_ranking
+from synth_flax.conversion.request import ConvertConfig, Request, with_freeze
+from synth_flax.errors import UserError
+from synth_flax.experiment import parts
+from synth_flax.models.networks import Variables
+from synth_flax.models.parameters import LayerAddress
+from synth_flax.parallel.agreement import failing_together, gather, require_same
+from synth_flax.parallel.hosts import is_lead_host
+from synth_flax.runs.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
+from synth_flax.runs.folder import RANKING, claimed, require_replaceable
+from synth_flax.runs.saved import Damaged
+from synth_flax.tasks.datasets import Vocabulary
+
+# Fitted layers and their scores wait in a folder with this ending, beside OUT.
+FITTING = ".synth-flax-fitting"
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """The layers that were chosen, the ranking if there was a choice, and the recovery's config."""
+
+    layers: list[LayerAddress]
+    ranking: Ranking | None
+    config: Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    path: epath.Path
+    request: Request
+    vocabulary: Vocabulary
+    teacher_checksum: int
+    overwrite: bool
+
+    def begun(self) -> Start | None:
+        """The conversion to go on with, or None if a new one may be saved."""
+        with failing_together():
+            start = self._start_to_resume()
+            require_same({"the list of files in OUT": self._names()})
+            if start is None and is_lead_host():
+                require_replaceable(self.path, self.overwrite)
+        return start
+
+    def remembered(self, name: str, like: Any, compute: Callable[[], Any]) -> Any:
+        """What `compute` gives, a tree of arrays as `like` is, or what it gave before a stop."""
+        path = self._fitting / f"{self._recipe}-{name}.npz"
+        with failing_together():
+            saved = _read_arrays(path, like) if is_lead_host() else None
+        if gather(saved is not None)[0]:
+            log.debug(f"read {path}")
+            if jax.process_count() == 1:
+                return saved
+            return multihost_utils.broadcast_one_to_all(like if saved is None else saved)
+        result, content = compute(), io.BytesIO()
+        with failing_together():
+            if is_lead_host():
+                np.savez(content, *jax.tree.leaves(result))
+                self._fitting.mkdir(parents=True, exist_ok=True)
+                files.write_whole(path, content.getvalue())
+        return result
+
+    def forget_fitting(self) -> None:
+        with failing_together():
+            if is_lead_host():
+                self._fitting.rmtree(missing_ok=True)
+
+    @property
+    def _fitting(self) -> epath.Path:
+        return self.path.with_name(self.path.name + FITTING)
+
+    @functools.cached_property
+    def _recipe(self) -> str:
+        """All that a fitted layer depends on. It leaves out how many layers are to be chosen."""
+        config, made = self.request.config, self._ingredients(read_text=True)
+        made["convert keys"] = select(made["convert keys"], ["tokens", "*_steps"])
+        keys = select(flat_record(config), ["model.*", "task", "seed", "tokenizer.special_tokens"])
+        return gather(parts.digest_of_json([made, keys]))[0]
+
+    def save_start(
+        self, start: Start, variables: Variables, lineage: dict[str, Any], read_text: bool
+    ) -> None:
+        config = start.config.without_adapters()
+        made = {"layers": start.layers, **self._ingredients(read_text)}
+        if start.ranking:
+            made["ranking"] = dataclasses.asdict(start.ranking)
+        record = model_record(config, self.vocabulary, lineage | {"conversion": made})
+
+        def save(folder: epath.Path) -> None:
+            with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
+                writer.save(0, record, variables=variables)
+            with failing_together():
+                if start.ranking and is_lead_host():
+                    write_ranking(start.ranking, folder / RANKING)
+
+        # Fitting takes a while, so either way the folder is looked at once more.
+        if jax.process_count() == 1:
+            with files.whole_folder(self.path) as folder:
+                save(folder)
+                require_replaceable(self.path, self.overwrite)
+            return
+        # Several hosts write straight into the folder, where Orbax makes a checkpoint appear whole.
+        with failing_together():
+            if is_lead_host():
+                require_replaceable(self.path, self.overwrite)
+                for entry in (self.path / name for name in self._names()):
+                    entry.rmtree() if entry.is_dir() else entry.unlink()
+        with claimed(os.fspath(self.path), None):
+            save(self.path)
+
+    def _start_to_resume(self) -> Start | None:
+        begun = self._latest()
+        if begun is not None:
+            made = begun.lineage.get("conversion", {})
+            layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
+            config = self.request.with_layers(layers)
+            # A recovery that began by training every weight goes on in that way.
+            trains_all = not begun.is_start and not saved_config(begun).train.freeze
+            if trains_all and self.request.trains_attention_only:
+                config = with_freeze(config, ())
+            changes = self._changes(begun, made, config)
+            # A command that was interrupted resumes, even if it says to overwrite.
+            if not changes and (not self.overwrite or _was_interrupted(begun, config)):
+                ranking = Ranking(**made["ranking"]) if "ranking" in made else None
+                return Start(layers, ranking, config)
+            if not self.overwrite:
+                raise UserError(
+                    f"{self.path} holds another run: {'; '.join(changes)}. "
+                    "Choose another folder, or give --overwrite"
+                )
+        return None
+
+    def _names(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir()) if self.path.is_dir() else []
+
+    def _latest(self) -> Checkpoint | None:
+        try:
+            return latest_checkpoint(self.path)
+        except Damaged:
+            if self.overwrite:
+                return None
+            raise
+
+    def _changes(self, begun: Checkpoint, made: dict[str, Any], config: Config) -> list[str]:
+        if not made:
+            return ["it is not a conversion"]
+        changes = changes_since(begun, config)
+        now = self._ingredients(read_text="training data" in made)
+        # A conversion that was saved before a key existed was made as its default has it.
+        made = made | {"convert keys": ConvertConfig().deciding() | made.get("convert keys", {})}
+        return changes + [f"the {name} changed" for name in now if now[name] != made.get(name)]
+
+    def _ingredients(self, read_text: bool) -> dict[str, Any]:
+        """What the first weights were made from, besides the config."""
+        ingredients: dict[str, Any] = {
+            "teacher's weights": self.teacher_checksum,
+            "convert keys": self.request.options.deciding(),
+        }
+        if read_text:
+            ingredients["training data"] = self._data_record
+        return ingredients
+
+    @functools.cached_property
+    def _data_record(self) -> dict[str, Any]:
+        return parts.data_record(parts.training_sets(self.request.config, self.vocabulary))
+
+
+def _was_interrupted(begun: Checkpoint, config: Config) -> bool:
+    before, now = (
+        without(flat_record(each.without_adapters()), ["parallel.*"])
+        for each in (saved_config(begun), config)
+    )
+    return before == now and begun.step < config.train.steps
+
+
+def _read_arrays(path: epath.Path, like: Any) -> Any:
+    """None if the file is missing, damaged or of other shapes, as it can be made again."""
+    try:
+        with np.load(io.BytesIO(path.read_bytes())) as saved:
+            arrays = list(saved.values())
+    except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile):
+        return None
+    leaves, structure = jax.tree.flatten(like)
+    fits = list(map(np.shape, arrays)) == list(map(np.shape, leaves))
+    return jax.tree.unflatten(structure, arrays) if fits else None

@@ -1,0 +1,158 @@
+"""Runs a network one block at a time, so that any mix of two networks' layers can be tried.
+
+Blocks of one variant share a compiled program, where each whole mix would need its own.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+
+from synth_flax.layers.block import Block, SharedInputs
+from synth_flax.layers.config import Side
+from synth_flax.layers.layer_groups import unstack_layers
+from synth_flax.layers.self_attention import SynthesizerAttention
+from synth_flax.models.networks import Batch, Classifier, Network, Variables
+from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
+from synth_flax.models.shapes import unscanned
+from synth_flax.transfer.weights import Flat
+
+
+class Pass(NamedTuple):
+    """A batch on its way through a network.
+
+    Attributes:
+      streams: for each stack that has been entered, the output of its latest block.
+      shared: what the blocks of the present stack are given.
+    """
+
+    batch: Batch
+    streams: Mapping[Side, jax.Array] = {}
+    shared: SharedInputs | None = None
+
+
+class Attention(NamedTuple):
+    """What a block's self-attention read and wrote, `[B, L, W]` each."""
+
+    x: jax.Array
+    output: jax.Array
+
+
+class Layerwise:
+    def __init__(self, network: Network, variables: Variables, mesh: Mesh) -> None:
+        self.network, self.mesh = unscanned(network), mesh
+        self.layers = layer_addresses(network)
+        names = {(layer.side, f"layer_{layer.number}"): layer for layer in self.layers}
+        self._blocks: dict[LayerAddress, Flat] = {layer: {} for layer in self.layers}
+        outside = {}
+        for path, array in flatten_dict(unstack_layers(variables)).items():
+            if path[1:3] in names:
+                self._blocks[names[path[1:3]]][path[0], *path[3:]] = array
+            else:
+                outside[path] = array
+        self.outside = unflatten_dict(outside)
+
+    def attention_weights(self, layer: LayerAddress) -> Flat:
+        """By paths such as `("params", "value", "kernel")`."""
+        block = self._blocks[layer]
+        return {(path[0], *path[2:]): block[path] for path in block if path[1] == "attention"}
+
+    def set_attention_weights(self, layer: LayerAddress, weights: Mapping[Path, Any]) -> None:
+        """From the host. Each is spread over the devices as the one that it replaces is."""
+        block = self._blocks[layer]
+        for (collection, *inside), array in weights.items():
+            old = block[collection, "attention", *inside]
+            block[collection, "attention", *inside] = jax.make_array_from_callback(
+                old.shape, old.sharding, array.astype(old.dtype).__getitem__
+            )
+
+    def entered(self, layer: LayerAddress, before: Pass) -> Pass:
+        """A stack's first layer needs the tokens embedded, and a decoder's needs its memory."""
+        if layer.side in before.streams:
+            return before
+        with jax.set_mesh(self.mesh):
+            x, shared = _enter(self.network, layer.side, self.outside, before.batch, before.streams)
+        return Pass(before.batch, {**before.streams, layer.side: x}, shared)
+
+    def through(self, layer: LayerAddress, before: Pass) -> tuple[Pass, Attention]:
+        config, (batch, streams, shared) = self.network.config, self.entered(layer, before)
+        block = Block(config, layer.side, layer.variant(config), parent=None)
+        if layer.side == "decoder":
+            block = block.clone(cross_variant=config.cross_variants()[layer.number])
+        with jax.set_mesh(self.mesh):
+            x, attention = _run_block(block, self._blocks[layer], streams[layer.side], shared)
+        return Pass(batch, {**streams, layer.side: x}, shared), attention
+
+    def whole(self, batch: Batch) -> jax.Array:
+        """`log_probs` after every layer."""
+        now = Pass(batch)
+        for layer in self.layers:
+            now, _ = self.through(layer, now)
+        return self.log_probs(now)
+
+    def log_probs(self, ended: Pass) -> jax.Array:
+        """`[B, P, V]`, at the batch's `places`, after the last block."""
+        with jax.set_mesh(self.mesh):
+            return _log_probs(self.network, self.outside, ended.batch, ended.streams)
+
+
+def _in_place_of_blocks(stand_in: Callable[..., jax.Array]) -> Any:
+    """The network's own code then does all that lies around its blocks."""
+
+    def intercept(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        if isinstance(context.module, Block) and context.method_name == "__call__":
+            return stand_in(context.module.side, *arguments[:2]), None
+        return method(*arguments, **keywords)
+
+    return nn.intercept_methods(intercept)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _enter(
+    network: Network, side: Side, outside: Variables, batch: Batch, ends: Mapping[Side, jax.Array]
+) -> tuple[jax.Array, SharedInputs]:
+    starts: dict[Side, tuple[jax.Array, SharedInputs]] = {}
+
+    def note_start(side: Side, x: jax.Array, shared: SharedInputs) -> jax.Array:
+        starts.setdefault(side, (x, shared))
+        return ends.get(side, x)
+
+    with _in_place_of_blocks(note_start):
+        network.apply(outside, batch, method="hidden")
+    return starts[side]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run_block(
+    block: Block, weights: Flat, x: jax.Array, shared: SharedInputs
+) -> tuple[jax.Array, Attention]:
+    seen = []
+
+    def note_attention(method: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        result = method(*arguments, **keywords)
+        if isinstance(context.module, SynthesizerAttention) and context.method_name == "attend":
+            seen.append(Attention(arguments[0], result.output))
+        return result
+
+    with nn.intercept_methods(note_attention), block.config.matmul_precision():
+        result: Any = block.apply(unflatten_dict(weights), x, shared)
+    return result[0], seen[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_probs(
+    network: Network, outside: Variables, batch: Batch, ends: Mapping[Side, jax.Array]
+) -> jax.Array:
+    with _in_place_of_blocks(lambda side, *_: ends[side]), network.config.matmul_precision():
+        if isinstance(network, Classifier):
+            logits: Any = network.apply(outside, batch)
+        else:
+            readout: Any = network.apply(outside, batch, method="readout")
+            x_BxPxW = jnp.take_along_axis(readout.x_BxLxW, batch["places"][..., None], axis=1)
+            logits = readout._replace(x_BxLxW=x_BxPxW).logits()
+    return jax.nn.log_softmax(logits)
