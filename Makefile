@@ -126,6 +126,8 @@ plan-paper: $(VENV)/.tpu
 	  $(SYNTH_FLAX) plan paper/$$name --topology v5e:4x4; \
 	done
 
+include study/results.mk
+
 $(VENV)/.installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "synth_flax needs Python 3.11 or newer; name one with make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,72 @@
+# The tables of docs/results.md that take hours. Each step is a file, so make goes on where it stopped.
+# DATA is a folder with the data sets that docs/results.md lists.
+DATA ?= $(SYNTH_FLAX_DATA)
+RESULTS ?= runs/results
+STUDY := $(BIN)/python study
+.PHONY: results-conversion results-transformers results-sst2 results-cross-attention
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+SMOL := $(RESULTS)/smol
+SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
+STUDENTS ?= local_dense local_random local_dot_product
+smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
+SMOL_CONVERT := model.max_length=512 data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz \
+  data.text_column=article data.eval_limit=24 convert.tokens=32768 convert.fit_steps=100 \
+  convert.match_steps=200 train.steps=80 train.batch_size=1 optimizer.learning_rate=6e-4 \
+  distill.weight=1 --json
+SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json key.json rows.jsonl))
+
+results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
+	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS)
+
+# TRANSFORMERS_PYTHON is a Python that has PyTorch, transformers and click.
+results-transformers:
+	$(TRANSFORMERS_PYTHON) study/decode_in_transformers.py $(SMOL_TEACHER)
+
+$(SMOL)/tasks: | $(VENV)/.dev
+	$(STUDY)/zero_shot.py write $(DATA)/zero_shot $@
+
+$(SMOL)/teacher.report.json: | $(SMOL)/tasks
+	touch $@
+
+$(SMOL)/local_dense.report.json: | $(SMOL)/tasks
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense model.attention=local_dense \
+	  convert.count=15 $(SMOL_CONVERT) >$@
+
+# The other variants take the layers that were chosen for local_dense.
+$(SMOL)/%.report.json: $(SMOL)/local_dense.report.json
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* model.attention=$* $(SMOL_CONVERT) \
+	  convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")') >$@
+
+$(SMOL)/%.wikitext.json: $(SMOL)/%.report.json
+	$(SYNTH_FLAX) evaluate $(call smol_model,$*) data.eval=$(DATA)/wikitext2/test.txt.gz \
+	  model.max_length=512 data.eval_limit=16 train.batch_size=1 --json >$@
+
+$(SMOL)/%.key.json: $(SMOL)/%.report.json
+	gzip -dc $(DATA)/wikitext2/valid.txt.gz | $(STUDY)/conversion.py key $(call smol_model,$*) - >$@
+
+$(SMOL)/%.rows.jsonl: $(SMOL)/%.report.json
+	$(SYNTH_FLAX) harness $(call smol_model,$*) train.batch_size=16 --include-path $(SMOL)/tasks \
+	  --tasks local_lambada_openai,local_piqa,local_arc_easy --limit 500 --predictions $@
+
+$(SMOL)/speed.json: $(STUDENTS:%=$(SMOL)/%.report.json)
+	$(STUDY)/conversion.py speed $(foreach name,teacher $(STUDENTS),$(name)=$(call smol_model,$(name))) >$@
+
+results-sst2: $(VENV)/.installed
+	set -e; for variant in $(STUDENTS); do \
+	  $(SYNTH_FLAX) convert hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+	    $(RESULTS)/sst2/$$variant model.attention=$$variant model.max_length=64 \
+	    data.train=$(DATA)/glue/SST-2/train.tsv.gz data.eval=$(DATA)/glue/SST-2/dev.tsv \
+	    data.text_column=sentence data.label_names.0=NEGATIVE data.label_names.1=POSITIVE \
+	    convert.fit_steps=100 convert.match_steps=100 train.steps=100 data.buckets=2; \
+	done
+
+MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
+CROSS ?= dot_product,[random,dot_product,random],[none,dot_product,none],dense
+
+results-cross-attention: $(VENV)/.installed
+	$(SYNTH_FLAX) compare translation data.train=$(call MULTI30K,train) \
+	  data.eval=$(call MULTI30K,test_2016_flickr) workdir=$(RESULTS)/cross_attention \
+	  train.steps=1500 train.eval_every=1500 data.buckets=3 \
+	  --over seed=0,1 --over "model.cross_attention=$(CROSS)"
