@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -19,7 +18,6 @@ from synth_flax.analysis.results import (
     Result,
     describe,
     folder_name,
-    from_csv,
     grid_points,
     to_csv,
     to_markdown,
@@ -79,19 +77,6 @@ def compare(source: ConfigSource, axes: Axes, overrides: Iterable[str]) -> list[
     if len({result.error for result in results}) == 1 and not finished:
         raise UserError(results[0].error)
     return results
-
-
-def redraw(workdir: epath.PathLike) -> None:
-    """Writes a comparison's Markdown table and plots again from its folder, and runs no model."""
-    folder = files.absolute(workdir)
-    results = from_csv((folder / "results.csv").read_text("utf-8"))
-    for number, result in enumerate(results):
-        if result.status == FINISHED:
-            run = folder / folder_name(result.point)  # The folder may have moved.
-            config = read_config(os.fspath(run / "config.yaml"), [], needs_origin=False)
-            history, variant = read_log(run), variant_of(config)
-            results[number] = dataclasses.replace(result, history=history, variant=variant)
-    _write_for_readers(results, folder)
 
 
 def _configure(source: ConfigSource, keys: Layer) -> Config:

@@ -97,7 +97,6 @@ class Conversion:
             start = self._begin(destination, variables)
         else:
             log.info(f"{self.out} already holds this conversion, so it goes on from there")
-        destination.forget_fitting()
         after = self._recovered(start.config)
         before = self._measured(teacher, variables)
         log.info("timing the teacher and the student")
@@ -131,17 +130,29 @@ class Conversion:
 
     def _begin(self, destination: Destination, variables: Variables) -> Start:
         teacher, remembered = self.teacher.transfer.after, destination.remembered
-        if self.request.config.train.steps:
-            # What the trainer would refuse must not cost a fitting, or replace an earlier run.
-            widest = self.request.with_layers(self.request.candidates(teacher))
-            Trainer(dataclasses.replace(widest, workdir=os.fspath(self.out / "never written")))
+        self._warn_of_little_gain(self.request.candidates(teacher))
         surgery = Surgery(self.request, self.vocabulary, teacher, variables, self.mesh, remembered)
         layers, ranking = surgery.choose()
         start = Start(layers, ranking, self.request.with_layers(layers))
+        if start.config.train.steps:  # What the trainer would refuse must not replace a run.
+            unused = os.fspath(self.out / "never written")
+            Trainer(dataclasses.replace(start.config, workdir=unused))
         _, student = surgery.student(layers)
         destination.save_start(start, student, self.teacher.saved.lineage, surgery.read_text)
+        destination.forget_fitting()
         log.info(f"converted {', '.join(map(str, layers)) or 'no layer'}; saved in {self.out}")
         return start
+
+    def _warn_of_little_gain(self, candidates: list[LayerAddress]) -> None:
+        config = self.request.config
+        if not candidates and config.train.steps and self.request.trains_attention_only:
+            log.warning("no layer changes, so the recovery trains every weight")
+        is_local = any(layer.mixture(config.model).local_part for layer in candidates)
+        if is_local and config.model.max_length <= config.model.window:
+            log.warning(
+                f"model.max_length {config.model.max_length} fits within model.window "
+                f"{config.model.window}, so nothing here shows what the window loses or saves"
+            )
 
     def _recovered(self, config: Config) -> Measured:
         quality = Trainer(config).run() if config.train.steps else None

@@ -114,11 +114,11 @@ class Destination:
         record = model_record(config, self.vocabulary, lineage | {"conversion": made})
 
         def save(folder: epath.Path) -> None:
-            with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
-                writer.save(0, record, variables=variables)
             with failing_together():
                 if start.ranking and is_lead_host():
                     write_ranking(start.ranking, folder / RANKING)
+            with contextlib.closing(CheckpointWriter(folder, keep=1)) as writer:
+                writer.save(0, record, variables=variables)
 
         # Fitting takes a while, so either way the folder is looked at once more.
         if jax.process_count() == 1:
@@ -141,8 +141,9 @@ class Destination:
             made = begun.lineage.get("conversion", {})
             layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
             config = self.request.with_layers(layers)
-            # A recovery that began by training every weight goes on in that way.
-            trains_all = not begun.is_start and not saved_config(begun).train.freeze
+            # Version 0.1, which lacked this key, trained every weight. Such a run goes on so.
+            is_old = "match_steps" not in made.get("convert keys", {})
+            trains_all = is_old and not begun.is_start and not saved_config(begun).train.freeze
             if trains_all and self.request.trains_attention_only:
                 config = with_freeze(config, ())
             changes = self._changes(begun, made, config)

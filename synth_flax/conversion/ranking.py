@@ -138,7 +138,7 @@ def _compare(wanted_BxPxV: jax.Array, found_BxPxV: jax.Array, batch: Batch) -> j
     # A comparison, unlike a gather, is local where the vocabulary is sharded.
     is_target = targets_BxP[..., None] == jnp.arange(found_BxPxV.shape[-1])
     of_target = found_BxPxV.sum(-1, where=is_target)
-    divergence = (jnp.exp(wanted_BxPxV) * (wanted_BxPxV - found_BxPxV)).sum(-1)
+    divergence = (jnp.exp(wanted_BxPxV) * (wanted_BxPxV - found_BxPxV)).sum(-1).clip(0)
     is_right = of_target == found_BxPxV.max(-1)
     each = [divergence, -of_target, 100 * is_right, jnp.ones_like(of_target)]
     sums = jnp.stack(each).sum((1, 2), where=batch["compared"])
@@ -190,7 +190,7 @@ def rank(
     counts = np.linspace(0, len(order), CURVE_STEPS + 1).round().astype(int).tolist()
     if options.perplexity_rise is None:
         share = options.cache_share or 1
-        small = (count for count in range(len(order) + 1) if caches.share(order[:count]) <= share)
+        small = (n for n in range(1, len(order) + 1) if caches.share(order[:n]) <= share)
         chosen = options.count or next(small)
         add_points([*counts, chosen])
     else:

@@ -23,15 +23,12 @@ from synth_flax.models.networks import Batch, Network, Variables
 from synth_flax.models.parameters import count_parameters
 from synth_flax.models.shapes import cache_bytes, unscanned
 from synth_flax.parallel.mesh import batch_shards, global_batch, local_rows
+from synth_flax.rounding import significant
 from synth_flax.tasks.task import Metrics
 
 TIMED_TOKENS, TIMED_STEPS, TIMED_RUNS = 1024, 16, 3
 # A device decodes this many rows at once, or fewer if their caches would hold more tokens.
 DECODED_ROWS, CACHED_TOKENS = 8, 2**15
-_FORMATS = {
-    **dict.fromkeys(["divergence", "copy_divergence", "loss", "cache_share"], ".3f"),
-    **dict.fromkeys(["perplexity", "word_perplexity"], ",.2f"),
-}
 
 
 class Measured(NamedTuple):
@@ -119,7 +116,7 @@ def _shown(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return format(value, _FORMATS.get(key.rpartition("/")[2], ",.1f"))
+        return significant(value, 2 if key.endswith("divergence") else 3)
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

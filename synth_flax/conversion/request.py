@@ -11,11 +11,13 @@ from synth_flax.config.schema import from_mapping
 from synth_flax.config.yaml_files import CONFIGS, file_layers, nest, override_layer
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.layer_groups import group_layers
 from synth_flax.models.networks import Network
 from synth_flax.models.parameters import LayerAddress, layer_addresses
 from synth_flax.ranges import Count, Natural, NonNegative, Share
 from synth_flax.runs.saved import SavedModel
 from synth_flax.synthesizers.local import LocalSynthesizer
+from synth_flax.synthesizers.registry import Mixture
 from synth_flax.training.optimizer import EXCEPT
 
 # How the teacher was trained says little about how to recover from a conversion.
@@ -37,10 +39,16 @@ class ConvertConfig:
     report_length: Count | None = None
 
     def __post_init__(self) -> None:
-        budgets = ("count", "cache_share", "perplexity_rise")
-        given = [f"convert.{name}" for name in budgets if getattr(self, name) is not None]
-        if len(given) > 1:
+        if len(given := self.budgets) > 1:
             raise UserError(f"{' and '.join(given)} each say how many layers change; give one")
+
+    @property
+    def budgets(self) -> list[str]:
+        names = ("count", "cache_share", "perplexity_rise")
+        return [f"convert.{name}" for name in names if getattr(self, name) is not None]
+
+    def leaves_a_choice(self, candidates: int) -> bool:
+        return bool(self.budgets) and self.count != candidates
 
     def deciding(self) -> dict[str, Any]:
         """The keys that the student's first weights depend on."""
@@ -108,21 +116,31 @@ class Request:
         return self.config.architecture.sides[-1]
 
     def candidates(self, network: Network) -> list[LayerAddress]:
-        """The layers that `convert.layers` names, if their variant would change."""
+        """The layers that `convert.layers` names, if their variant or window would change."""
         layers, options = layer_addresses(network), self.options
         names = {layer: {layer.side, str(layer.number), str(layer)} for layer in layers}
         for name in options.layers:
             require_known("layer in convert.layers", name, sorted(set().union(*names.values())))
+        wanted, old = self.config.model, self.teacher
+        has_new_window = (wanted.window, wanted.sinks) != (old.window, old.sinks)
+        narrowed = [layer for layer in layers if has_new_window and _is_local(layer.mixture(old))]
         changing = [
             layer
             for layer in layers
-            if layer.variant(self.config.model) != layer.variant(self.teacher)
+            if (layer.variant(wanted) != layer.variant(old) or layer in narrowed)
             and (not options.layers or names[layer].intersection(options.layers))
             and (not options.cache_share or layer.side == "decoder")
         ]
         if (options.count or 0) > len(changing):
             raise UserError(
                 f"convert.count is {options.count}, but only {len(changing)} layers would change"
+            )
+        if options.budgets and not changing:
+            raise UserError(f"{options.budgets[0]} is set, but no layer would change")
+        if narrowed and (options.leaves_a_choice(len(changing)) or set(narrowed) - set(changing)):
+            raise UserError(
+                f"a model has one window, and the teacher's {narrowed[0]} has model.window="
+                f"{old.window} and model.sinks={old.sinks}; keep those, or convert every local layer"
             )
         return changing
 
@@ -141,7 +159,14 @@ class Request:
         config = dataclasses.replace(self.config, model=dataclasses.replace(wanted, **lists))
         if not (self.trains_attention_only and converted):
             return config
-        trained = [f"{side}/layer_{number}/attention/*" for side, number in converted]
+        # Scanned layers are one array, so a converted layer's neighbours may be trained with it.
+        trained = [
+            f"{side}/layer_{number}/attention/*"
+            for side in config.architecture.sides
+            for group in group_layers(config.model.variants(side), config.model.scan)
+            if any((side, number) in converted for number in group)
+            for number in group
+        ]
         if wanted.position_bias == "relative" != self.teacher.position_bias:
             trained.append("*/position_bias/*")
         return with_freeze(config, ("*", *(EXCEPT + pattern for pattern in trained)))
@@ -163,10 +188,13 @@ def _check_lengths(options: ConvertConfig, config: Config, teacher: ModelConfig)
         )
 
 
+def _is_local(mixture: Mixture) -> bool:
+    return any(isinstance(part, LocalSynthesizer) for part in mixture.parts.values())
+
+
 def _has_local_part(config: Config) -> bool:
     return any(
-        isinstance(part, LocalSynthesizer)
+        _is_local(config.model.mixture(side, variant))
         for side in config.architecture.sides
         for variant in set(config.model.variants(side))
-        for part in config.model.mixture(side, variant).parts.values()
     )

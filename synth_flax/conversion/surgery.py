@@ -57,8 +57,7 @@ class Surgery:
 
     def choose(self) -> tuple[list[LayerAddress], Ranking | None]:
         options, candidates = self._request.options, self._candidates
-        has_budget = options.cache_share or options.perplexity_rise is not None
-        if not (candidates and has_budget) and options.count in (None, len(candidates)):
+        if not options.leaves_a_choice(len(candidates)):
             return candidates, None
         caches, config = self._caches(), self._request.config
         if options.cache_share:
@@ -144,6 +143,7 @@ class Surgery:
                 own = self._on_host(self._converted.attention_weights(layer))
                 fit = functools.partial(self._fit, layer, own, bias, examples)
                 fitted[layer] = self._remembered(f"{layer.side}-{layer.number}", own, fit)
+            examples.clear()  # Before the next layer's are made.
         return fitted
 
     def _advance(self, layer: LayerAddress, passes: list[Pass], number: int) -> Example:

@@ -9,7 +9,6 @@ from click.testing import CliRunner
 from PIL import Image
 
 import synth_flax
-from synth_flax.analysis.comparing import redraw
 from synth_flax.analysis.plots import draw_curves
 from synth_flax.analysis.results import (
     FAILED,
@@ -73,12 +72,7 @@ def test_a_grid_shares_its_data_order_survives_failures_and_resumes(compare, mon
     assert float(dot["seconds"]) > 0 and len(logged(dot["workdir"], "eval/loss")) == 6
     for name in ("steps", "time"):
         assert Image.open(f"out/quality_by_{name}.png").format == "PNG"
-    written = {path: path.read_bytes() for path in Path("out").glob("quality_by_*")}
-    written[Path("out/results.md")] = result.stdout.encode()
-    for path in written:
-        path.unlink()
-    redraw("out")
-    assert len(written) == 7 and {path: path.read_bytes() for path in written} == written
+    assert len(list(Path("out").glob("quality_by_*"))) == 6
 
     changed = compare("--over", "model.attention=random", "optimizer.learning_rate=0.5")
     assert "optimizer.learning_rate was 0.003 and is now 0.5" in changed.stderr

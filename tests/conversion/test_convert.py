@@ -1,5 +1,6 @@
 """`convert`, as a user runs it."""
 
+import dataclasses
 import json
 import shutil
 
@@ -17,8 +18,9 @@ from synth_flax.conversion import converting, ranking, surgery
 from synth_flax.conversion.converting import convert
 from synth_flax.conversion.request import ConvertConfig, Request
 from synth_flax.errors import UserError
-from synth_flax.experiment.restoring import Origin, saved_vocabulary
+from synth_flax.experiment.restoring import Origin, saved_network, saved_vocabulary
 from synth_flax.experiment.trainer import train
+from synth_flax.models.parameters import LayerAddress
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runs.checkpoints import CheckpointWriter
 from tests.runs import FIXTURES, TINY_GPT2, logged, sentences, snapshot, write_rows, write_text
@@ -94,7 +96,7 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(
     assert list(map(str, layers)) == ["decoder:1"]
     assert after["cache_bytes"] == 3 / 4 * before["cache_bytes"] == 3 * 16 * 8 * 4
     assert after["loss"] == pytest.approx(before["loss"], abs=0.05)
-    assert after["length"] == 16 and 0 <= after["copy_accuracy"] <= 100
+    assert after["length"] == 16 and after["copy_accuracy"] == before["copy_accuracy"]
     assert after["prefill_tokens_per_second"] > 0 < after["decode_tokens_per_second"]
     untimed()
     trained = flatten_dict(synth_flax.load(out).variables, sep="/")
@@ -213,6 +215,33 @@ def test_a_local_student_keeps_one_sink_unless_told_otherwise():
     assert sinks("model.attention=random") == 0
 
 
+def test_a_new_window_is_for_all_of_a_teachers_local_layers_or_is_refused():
+    saved = open_model(HUGGING_FACE / "tiny_mistral")
+
+    def candidates(*keys):
+        request = Request.read(saved, str(saved.path), "out", [*keys, "model.window=2"])
+        return request.candidates(saved_network(saved))
+
+    assert len(candidates("model.attention=local_dot_product")) == 2
+    for key in "convert.count=1", "convert.layers=0", "convert.cache_share=0.7":
+        with pytest.raises(UserError, match=r"has model\.window=4 .* convert every local layer"):
+            candidates("model.attention=local_random", key)
+
+
+def test_recovery_trains_what_scanning_stacks_with_a_converted_layer():
+    def freeze(*keys):
+        request = Request.read(
+            open_model(TEACHER), TEACHER, "out", ["model.attention=dense", *keys]
+        )
+        teacher = dataclasses.replace(request.teacher, attention=("dot_product", "dense"))
+        request = dataclasses.replace(request, teacher=teacher)
+        return request.with_layers([LayerAddress("decoder", 0)]).train.freeze
+
+    first, second = (f"!decoder/layer_{number}/attention/*" for number in (0, 1))
+    assert (freeze(), freeze("model.scan=true")) == (("*", first), ("*", first, second))
+    assert freeze("train.freeze=") == freeze("lora.rank=2") == ()
+
+
 def test_a_teacher_keeps_factors_of_two_sizes(tmp_path):
     synth_flax.export(str(FIXTURES / "format_1" / "translation"), tmp_path / "teacher")
     saved = open_model(tmp_path / "teacher")
@@ -243,6 +272,7 @@ def test_an_encoder_alone_is_converted_on_a_mesh(tmp_path, devices):
         (["model.attention=random", "convert.count=1", "convert.cache_share=1"], "give one"),
         (["model.attention=random", "convert.cache_share=0.4"], r"still be 0\.5 of the teacher's"),
         (["model.attention=local_dense", "convert.report_length=17"], "at most 16 tokens"),
+        (["model.attention=dot_product", "convert.cache_share=0.5"], "no layer would change"),
         (["model.attention=random", "convert.cuont=1"], "did you mean 'convert.count'"),
         (["model.attention=random", "model.width=16"], "model.width was 8"),
         (["model.attention=random", "task=classification"], "keeps the kind of model"),
