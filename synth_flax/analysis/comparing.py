@@ -147,10 +147,6 @@ def _require_same_run(config: Config) -> None:
 
 def _write_report(results: Sequence[Result], workdir: epath.Path) -> None:
     files.write_whole(workdir / "results.csv", to_csv(results).encode())
-    _write_for_readers(results, workdir)
-
-
-def _write_for_readers(results: Sequence[Result], workdir: epath.Path) -> None:
     files.write_whole(workdir / "results.md", to_markdown(results).encode())
     for against in AXIS_LABELS:
         save_figure(draw_curves(results, against), workdir / f"quality_by_{against}")

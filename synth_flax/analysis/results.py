@@ -163,20 +163,6 @@ def to_csv(results: Sequence[Result]) -> str:
     return text.getvalue()
 
 
-def from_csv(text: str) -> list[Result]:
-    """The runs of `to_csv`, without their histories and variants."""
-    results = []
-    for row in csv.DictReader(io.StringIO(text)):
-        keys = list(row)
-        point = {key: _as_given(row.pop(key)) for key in keys[: keys.index("status")]}
-        words = [_as_given(row.pop(key)) for key in ("workdir", "status", "error")]
-        numbers = {key: float(cell) for key, cell in row.items() if cell}
-        sizes = {key: int(numbers[key]) for key in ("parameters", "cache_bytes") if key in numbers}
-        scores: Metrics = {key: numbers[key] for key in numbers if key not in (*COSTS, "seconds")}
-        results.append(Result(point, words[0], words[1], words[2], scores, sizes))
-    return results
-
-
 def to_markdown(results: Sequence[Result]) -> str:
     groups, scores = group_seeds(results), headline_scores(results)
     keys, costs = list(groups[0].setting), [heading for heading, _ in COSTS.values()]
@@ -230,10 +216,6 @@ def _mean_and_spread(values: Sequence[float], most_decimals: int) -> str:
 def _not_a_formula(text: str) -> str:
     """A spreadsheet would run a cell that starts as a formula does."""
     return f"'{text}" if _FORMULA.match(text) else text
-
-
-def _as_given(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
 def _escaped(text: str) -> str:

@@ -140,7 +140,8 @@ class Request:
         if narrowed and (options.leaves_a_choice(len(changing)) or set(narrowed) - set(changing)):
             raise UserError(
                 f"a model has one window, and the teacher's {narrowed[0]} has model.window="
-                f"{old.window} and model.sinks={old.sinks}; keep those, or convert every local layer"
+                f"{old.window} and model.sinks={old.sinks}; keep those, or convert every "
+                "local layer"
             )
         return changing
 

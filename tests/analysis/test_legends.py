@@ -2,7 +2,7 @@
 
 from synth_flax.analysis.legends import Model, name_models, name_settings
 from synth_flax.analysis.plots import draw_curves
-from synth_flax.analysis.results import FAILED, FINISHED, Result, from_csv, to_csv, to_markdown
+from synth_flax.analysis.results import FINISHED, Result, to_csv, to_markdown
 from synth_flax.config.building import read_config
 from synth_flax.figures import colour_of
 
@@ -64,7 +64,4 @@ def test_a_column_is_rounded_by_its_typical_spread_and_the_csv_not_at_all():
     ]
     cells = [row.split("|")[3].strip() for row in to_markdown(results).splitlines()[2:5]]
     assert cells == ["1.27 ± 0.05", "2.14 ± 0.06", "60,120 ± 14,140"]
-    results.append(Result({"name": "c", "seed": "0"}, "run", FAILED, "=why"))
-    assert [(each.point, each.error, each.scores) for each in from_csv(to_csv(results))] == [
-        (each.point, each.error, each.scores) for each in results
-    ]
+    assert "1.23456789" in to_csv(results)
