@@ -144,13 +144,15 @@ def _plot(ranking: Ranking) -> Any:
         values = [row[key] for row in ranking.curve]
         axis.plot(counts, values, marker="o", color=colour, label=label)
         axis.axhline(ranking.teacher[key], color="0.4", linestyle="--", label="Teacher")
-        axis.axvline(ranking.chosen, color="0.4", linestyle=":", label="Chosen")
+        axis.axvline(ranking.chosen, color="0.4", linestyle=":", label="Number chosen")
         axis.set(xlabel="Layers converted, before recovery", ylabel=title)
         axis.locator_params("x", integer=True)
-    perplexities = [row["perplexity"] for row in ranking.curve]
-    if max(perplexities) > 10 * min(perplexities):
-        _logarithmic(curves[0])
-    curves[0].legend()
+    # With every layer converted a model may be ruined, which would flatten the rest of the curve.
+    perplexities = {row["count"]: row["perplexity"] for row in ranking.curve}
+    if max(perplexities.values()) > (top := 2 * perplexities[ranking.chosen]):
+        curves[0].set_ylim(0.9 * min(perplexities.values()), top)
+    entries = [axis.get_legend_handles_labels() for axis in (by_layer, curves[0])]
+    figures.add_legend(figure, entries[0][0] + entries[1][0], entries[0][1] + entries[1][1])
     return figure
 
 
@@ -167,18 +169,13 @@ def _plot_layers(axis: Any, ranking: Ranking, colour: str) -> None:
         values = [max(row[key], 1e-5) for row in rows]
         axis.scatter(range(len(rows)), values, c=faces, edgecolors=colour, marker=marker)
         axis.scatter([], [], color=colour, marker=marker, label=label)
-    axis.scatter([], [], facecolors="white", edgecolors=colour, marker="s", label="Not converted")
+    axis.scatter([], [], facecolors="white", edgecolors=colour, marker="s", label="Hollow: not chosen")
     has_two_sides = len({address(row)[0] for row in rows}) > 1
     names = [row["layer"][0] * has_two_sides + str(address(row)[1]) for row in rows]
     places = range(0, len(rows), -(-len(rows) // 10))
     axis.set_xticks(places, [names[place] for place in places])
     axis.set_ylabel("Divergence (nats a target)")
-    _logarithmic(axis)
     axis.set_xlabel("Layer converted alone" + " (e: encoder, d: decoder)" * has_two_sides)
-    axis.legend()
-
-
-def _logarithmic(axis: Any) -> None:
     axis.set_yscale("log")
     axis.yaxis.set_major_formatter("{x:g}")
     axis.yaxis.set_minor_formatter(NullFormatter())
