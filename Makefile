@@ -73,6 +73,7 @@ benchmark-local: $(VENV)/.installed
 	$(LAYER) --peers torch --packed $(call saved,local_packed)
 	$(LAYER) --peers none --variants local_random --batch 1 --length 1024,8192,65536 \
 	  $(call saved,local_lengths)
+	$(LAYER) --peers torch --batch 1 --length 512,2048,8192 --repeats 3 $(call saved,local_speed)
 	$(BENCHMARK) train $(MODEL) $(HYBRID) --batch 1 --length 8192 \
 	  --steps 1 --repeats 3 $(call saved,local_train)
 	$(BENCHMARK) decode $(MODEL) --variants dot_product,local_random --batch 16 --length 100,8192 \

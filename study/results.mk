@@ -1,20 +1,20 @@
-# The tables of docs/results.md that take hours. Each step is a file, so make goes on where it stopped.
-# DATA is a folder with the data sets that docs/results.md lists.
+# The studies in docs/results.md that take hours. Run a target again, and it resumes.
+# DATA is a folder of the public data sets that the commands below name.
 DATA ?= $(SYNTH_FLAX_DATA)
 RESULTS ?= runs/results
 STUDY := $(BIN)/python study
 .PHONY: results-conversion results-transformers results-sst2 results-cross-attention
 .DELETE_ON_ERROR:
-.SECONDARY:
 
 SMOL := $(RESULTS)/smol
 SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
-STUDENTS ?= local_dense local_random local_dot_product
+# Each is a variant, but for `untrained`, which is local_dot_product with the teacher's own weights.
+STUDENTS ?= local_dense untrained
 smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
-SMOL_CONVERT := model.max_length=512 data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz \
-  data.text_column=article data.eval_limit=24 convert.tokens=32768 convert.fit_steps=100 \
-  convert.match_steps=200 train.steps=80 train.batch_size=1 optimizer.learning_rate=6e-4 \
-  distill.weight=1 --json
+SMOL_DATA := data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
+  data.eval_limit=24 model.max_length=512 train.batch_size=1
+SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=100 convert.match_steps=200 train.steps=80 \
+  optimizer.learning_rate=6e-4 distill.weight=1
 SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json key.json rows.jsonl))
 
 results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
@@ -32,12 +32,18 @@ $(SMOL)/teacher.report.json: | $(SMOL)/tasks
 
 $(SMOL)/local_dense.report.json: | $(SMOL)/tasks
 	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense model.attention=local_dense \
-	  convert.count=15 $(SMOL_CONVERT) >$@
+	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
 
-# The other variants take the layers that were chosen for local_dense.
+# The other students take the layers that were chosen for local_dense.
+SAME_LAYERS = convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")')
+
 $(SMOL)/%.report.json: $(SMOL)/local_dense.report.json
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* model.attention=$* $(SMOL_CONVERT) \
-	  convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")') >$@
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* model.attention=$* $(SAME_LAYERS) \
+	  $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
+
+$(SMOL)/untrained.report.json: $(SMOL)/local_dense.report.json
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/untrained model.attention=local_dot_product \
+	  $(SAME_LAYERS) $(SMOL_DATA) convert.tokens=1 train.steps=0 --json >$@
 
 $(SMOL)/%.wikitext.json: $(SMOL)/%.report.json
 	$(SYNTH_FLAX) evaluate $(call smol_model,$*) data.eval=$(DATA)/wikitext2/test.txt.gz \
@@ -54,13 +60,11 @@ $(SMOL)/speed.json: $(STUDENTS:%=$(SMOL)/%.report.json)
 	$(STUDY)/conversion.py speed $(foreach name,teacher $(STUDENTS),$(name)=$(call smol_model,$(name))) >$@
 
 results-sst2: $(VENV)/.installed
-	set -e; for variant in $(STUDENTS); do \
-	  $(SYNTH_FLAX) convert hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english \
-	    $(RESULTS)/sst2/$$variant model.attention=$$variant model.max_length=64 \
-	    data.train=$(DATA)/glue/SST-2/train.tsv.gz data.eval=$(DATA)/glue/SST-2/dev.tsv \
-	    data.text_column=sentence data.label_names.0=NEGATIVE data.label_names.1=POSITIVE \
-	    convert.fit_steps=100 convert.match_steps=100 train.steps=100 data.buckets=2; \
-	done
+	$(SYNTH_FLAX) convert hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+	  $(RESULTS)/sst2 model.attention=local_dense model.max_length=64 \
+	  data.train=$(DATA)/glue/SST-2/train.tsv.gz data.eval=$(DATA)/glue/SST-2/dev.tsv \
+	  data.text_column=sentence data.label_names.0=NEGATIVE data.label_names.1=POSITIVE \
+	  convert.fit_steps=100 convert.match_steps=100 train.steps=100 data.buckets=2
 
 MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
 CROSS ?= dot_product,[random,dot_product,random],[none,dot_product,none],dense
