@@ -24,7 +24,7 @@ def main(name: str, batch: int, cached: int, steps: int) -> None:
     with torch.inference_mode():
         for _ in range(1 + steps):  # The first warms up.
             started = time.perf_counter()
-            tokens = model(tokens, past_key_values=cache).logits.argmax(-1)
+            tokens = model(tokens, cache=cache).logits.argmax(-1)
             seconds.append(time.perf_counter() - started)
     click.echo(json.dumps({"step_ms": 1000 * statistics.median(seconds[1:])}))
 

@@ -169,7 +169,9 @@ def _plot_layers(axis: Any, ranking: Ranking, colour: str) -> None:
         values = [max(row[key], 1e-5) for row in rows]
         axis.scatter(range(len(rows)), values, c=faces, edgecolors=colour, marker=marker)
         axis.scatter([], [], color=colour, marker=marker, label=label)
-    axis.scatter([], [], facecolors="white", edgecolors=colour, marker="s", label="Hollow: not chosen")
+    axis.scatter(
+        [], [], facecolors="white", edgecolors=colour, marker="s", label="Hollow: not chosen"
+    )
     has_two_sides = len({address(row)[0] for row in rows}) > 1
     names = [row["layer"][0] * has_two_sides + str(address(row)[1]) for row in rows]
     places = range(0, len(rows), -(-len(rows) // 10))
