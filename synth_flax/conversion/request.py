@@ -10,7 +10,7 @@ from synth_flax.config.run import Config
 from synth_flax.config.schema import from_mapping
 from synth_flax.config.yaml_files import CONFIGS, file_layers, nest, override_layer
 from synth_flax.errors import UserError, require_known
-from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.config import ModelConfig
 from synth_flax.layers.layer_groups import group_layers
 from synth_flax.models.networks import Network
 from synth_flax.models.parameters import LayerAddress, layer_addresses
@@ -109,11 +109,8 @@ class Request:
 
     @property
     def report_length(self) -> int:
-        return self.options.report_length or self.config.model.length(self._last_side)
-
-    @property
-    def _last_side(self) -> Side:
-        return self.config.architecture.sides[-1]
+        side = self.config.architecture.sides[-1]
+        return self.options.report_length or self.config.model.length(side)
 
     def candidates(self, network: Network) -> list[LayerAddress]:
         """The layers that `convert.layers` names, if their variant or window would change."""

@@ -21,6 +21,7 @@ from synth_flax.synthesizers.registry import (
     gather_options,
     is_tied_to_length,
     parse_variant,
+    split_mixture,
 )
 
 Side = Literal["encoder", "decoder"]
@@ -39,11 +40,8 @@ SIZES = {
 
 def parse_cross_variant(variant: str) -> tuple[str, ...]:
     """The parts of a name such as `random+dot_product`. There are none in `none`."""
-    parts = tuple(part.strip() for part in variant.split("+"))
-    for part in parts:
-        require_known("variant in model.cross_attention", part, CROSS_VARIANTS)
-        if parts.count(part) > 1:
-            raise UserError(f"model.cross_attention '{variant}' names '{part}' twice")
+    key = "model.cross_attention"
+    parts = split_mixture(variant, CROSS_VARIANTS, key, f"variant in {key}")
     if "none" in parts and len(parts) > 1:
         raise UserError(f"model.cross_attention '{variant}' mixes 'none' with a variant")
     return () if "none" in parts else parts
@@ -218,20 +216,13 @@ class ModelConfig:
         """The variant of each layer. A list shorter than the stack repeats."""
         own = self.encoder_attention if side == "encoder" else self.decoder_attention
         depth = self.num_layers if side == "encoder" else self.num_decoder_layers
-        names = own or self.attention
-        if depth % len(names):
-            key = f"model.{side}_attention" if own else "model.attention"
-            raise UserError(f"{key} lists {len(names)} variants for a {side} of {depth} layers")
-        return names * (depth // len(names))
+        key = f"model.{side}_attention" if own else "model.attention"
+        return _for_each_layer(key, own or self.attention, side, depth)
 
     def cross_variants(self) -> tuple[str, ...]:
         """The cross-attention of each decoder layer. A list shorter than the stack repeats."""
         names, depth = self.cross_attention, self.num_decoder_layers
-        if depth % len(names):
-            raise UserError(
-                f"model.cross_attention lists {len(names)} variants for a decoder of {depth} layers"
-            )
-        return names * (depth // len(names))
+        return _for_each_layer("model.cross_attention", names, "decoder", depth)
 
     @property
     def cross_parts(self) -> set[str]:
@@ -242,3 +233,9 @@ class ModelConfig:
     def lacks_length_ratio(self) -> bool:
         """Whether a layer needs the ratio, and it has yet to be measured."""
         return self.length_ratio is None and bool(self.cross_parts - {"dot_product"})
+
+
+def _for_each_layer(key: str, names: tuple[str, ...], side: Side, depth: int) -> tuple[str, ...]:
+    if depth % len(names):
+        raise UserError(f"{key} lists {len(names)} variants for a {side} of {depth} layers")
+    return names * (depth // len(names))

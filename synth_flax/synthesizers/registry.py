@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -74,11 +74,16 @@ def register_variant(name: str, variant: type[Synthesizer]) -> None:
 
 def parse_variant(variant: str) -> tuple[str, ...]:
     """The parts of a name such as `random+dot_product`."""
+    return split_mixture(variant, VARIANTS, "attention variant", "attention variant")
+
+
+def split_mixture(variant: str, known: Collection[str], whole: str, each: str) -> tuple[str, ...]:
+    """`whole` and `each` are what an error calls the mixture and one of its parts."""
     parts = tuple(part.strip() for part in variant.split("+"))
     for part in parts:
-        require_known("attention variant", part, VARIANTS)
+        require_known(each, part, known)
         if parts.count(part) > 1:
-            raise UserError(f"attention variant '{variant}' names '{part}' twice")
+            raise UserError(f"{whole} '{variant}' names '{part}' twice")
     return parts
 
 
