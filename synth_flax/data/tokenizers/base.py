@@ -190,8 +190,8 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
 
-    def _spell_ordinary(self, token: int) -> str:
-        return self._decode([token])
+    @abc.abstractmethod
+    def _spell_ordinary(self, token: int) -> str: ...
 
 
 class SpelledTokenizer(Tokenizer):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from synth_flax.data.tokenizers.base import Reader, Tokenizer
 from synth_flax.errors import UserError
 
 _IS_VERSION_0 = tokenizers.__version__.startswith("0.")
+# A byte-level vocabulary writes these bytes as themselves, and the others as U+0100 and up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), start=0x100))
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -28,8 +32,9 @@ class HuggingFaceTokenizer(Tokenizer):
         added = parsed.get("added_tokens", [])
         specials = {each["content"]: ids[each["content"]] for each in added if each["special"]}
         super().__init__(spellings, specials, eos_id, start_id)
-        model = parsed["model"]
-        if not (model.get("byte_fallback") or is_byte_level(parsed)):
+        self._added = {ids[each["content"]] for each in added}
+        model, self._is_byte_level = parsed["model"], is_byte_level(parsed)
+        if not (model.get("byte_fallback") or self._is_byte_level):
             self.unknown_id = model.get("unk_id", ids.get(model.get("unk_token")))
 
     def to_json(self) -> dict[str, Any]:
@@ -62,6 +67,18 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
+
+    def _spell_ordinary(self, token: int) -> str:
+        piece = self._spellings[token].decode()
+        if token in self._added:
+            return piece
+        if self._is_byte_level:
+            spelled = piece.translate(_BYTE_OF).encode("latin-1", "backslashreplace")
+        elif byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            spelled = bytes.fromhex(byte[1])
+        else:
+            return piece.replace("\u2581", " ")
+        return spelled.decode(errors="backslashreplace")
 
 
 def compile_definition(definition: dict[str, Any]) -> Any:
