@@ -16,6 +16,7 @@ from synth_flax.plugins import plugins_among, require_registered
 from synth_flax.pretrained.hub import absolute_model
 from synth_flax.runs.checkpoints import Checkpoint, latest_checkpoint
 from synth_flax.runs.saved import SavedModel, Unreadable
+from synth_flax.synthesizers.registry import registered_options
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.registry import task_names
 
@@ -42,13 +43,24 @@ FIXED_FOR_A_RUN = (
 
 
 def saved_config(saved: SavedModel) -> Config:
-    config = saved.record["config"]
+    config, plugins = saved.record["config"], saved.record.get("plugins", {})
     tasks = [name.strip() for name in str(config.get("task", Config.task)).split("+")]
-    require_registered(os.fspath(saved.path), saved.record.get("plugins", {}), tasks)
+    require_registered(os.fspath(saved.path), plugins, tasks)
+    if "attention variant" not in plugins:
+        config = _without_unknown_options(config)
     try:
         return from_mapping(Config, config, limits={})
     except UserError as error:
         raise Unreadable(saved.path, f"in its config, {error}") from error
+
+
+def _without_unknown_options(config: dict[str, Any]) -> dict[str, Any]:
+    """A model may carry the options of a plugin that it does not use, as a grid's baseline does."""
+    model = config.get("model")
+    if not (isinstance(model, dict) and isinstance(options := model.get("options"), dict)):
+        return config
+    known = {name: options[name] for name in options if name in registered_options()}
+    return config | {"model": model | {"options": known}}
 
 
 def to_record(config: Config) -> dict[str, Any]:

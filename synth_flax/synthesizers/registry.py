@@ -93,7 +93,7 @@ def is_tied_to_length(variant: str) -> bool:
 
 def gather_options(owner: Any, prefix: str = "") -> Options:
     """Those of a layer or a config: its `options`, and the built-in ones that it has by name."""
-    known = {name for variant in VARIANTS.values() for name in _own_options(variant)}
+    known = registered_options()
     for name in owner.options:
         if name in NAMED_OPTIONS and name not in known:
             raise UserError(f"set {prefix}{name} itself, and not in {prefix}options")
@@ -102,6 +102,11 @@ def gather_options(owner: Any, prefix: str = "") -> Options:
             raise UserError(f"option {name} must be hashable: a number, a string or a tuple")
     named = {name: getattr(owner, name) for name in NAMED_OPTIONS}
     return Options(named | {f"options.{name}": value for name, value in owner.options.items()})
+
+
+def registered_options() -> set[str]:
+    """The names that `options` may hold."""
+    return {name for variant in VARIANTS.values() for name in _own_options(variant)}
 
 
 def _own_options(variant: type[Synthesizer]) -> list[str]:

@@ -25,6 +25,8 @@ pathlib.Path("imported").touch()
 class Mine(synth_flax.Synthesizer):
     """A table of my own."""
 
+    spare: int = 0
+
     @nn.compact
     def __call__(self, x):
         shape = (self.spec.num_heads, self.spec.max_length, self.spec.max_length)
@@ -86,6 +88,14 @@ def test_a_variant_is_compared_and_inspected_and_its_run_names_the_plugin():
     with pytest.raises(ValueError, match=needs):
         synth_flax.load("export")
     assert not Path("imported").exists()
+
+
+def test_a_model_that_uses_only_a_plugins_option_opens_without_it():
+    keys = ["demo", *SMALL, "train.steps=0", f"data.train={write_text(Path('a.txt'))}"]
+    keys += ["model.options.spare=1", "workdir=baseline", "--plugin", "my idea.py"]
+    run("train", *keys)
+    assert synth_flax.load("baseline").config.model.options == {}
+    run("train", *keys)  # With the plugin, the option is still there, so the run resumes.
 
 
 def test_a_released_model_with_a_task_of_its_own_says_so():
