@@ -28,7 +28,7 @@ ENOUGH_EXAMPLES = 4
 LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
 # Matching moves each array by at most this share of its size in a step.
-MATCHING_RATE = 0.025
+MATCHING_RATE = 0.05
 SHORTEST_PIECE = 128
 _ADAM = optax.scale_by_adam(b2=0.99)
 

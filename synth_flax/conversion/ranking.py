@@ -35,7 +35,8 @@ class Ranking:
     """What conversion costs on a sample of the training data, before any recovery.
 
     A row has the `divergence` from the teacher's predictions, in nats a target, and the
-    `perplexity`. With a copying probe, it also has `copy_divergence` and `copy_accuracy`.
+    `perplexity`. If the text has rare words that come back from afar, `recall_divergence` is the
+    divergence on those. With a copying probe, it also has `copy_divergence` and `copy_accuracy`.
 
     Attributes:
       layers: a row for each `layer` converted alone, the cheapest first.
@@ -52,12 +53,29 @@ class Ranking:
     variant: str
 
 
-class Means(NamedTuple):
-    """Over the compared targets. The accuracy is in percent."""
+class Sums(NamedTuple):
+    """Over the compared targets, and over the recalled ones among them."""
 
+    targets: float
     divergence: float
     loss: float
-    accuracy: float
+    right: float
+    recalled: float
+    recall_divergence: float
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.right / max(self.targets, 1)
+
+    def as_text(self) -> Row:
+        divergence, loss = (each / max(self.targets, 1) for each in (self.divergence, self.loss))
+        row = {"divergence": divergence, "perplexity": math.exp(min(loss, 80))}
+        if self.recalled:
+            row["recall_divergence"] = self.recall_divergence / self.recalled
+        return row
+
+    def as_probe(self) -> Row:
+        return {"copy_divergence": self.as_text()["divergence"], "copy_accuracy": self.accuracy}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,27 +94,23 @@ class Trials:
 
     def __call__(self, groups: Sequence[Group], label: str) -> tuple[Row, list[Row]]:
         """The teacher's row, and one for each group of converted layers."""
-        rows = [
-            {"divergence": each.divergence, "perplexity": math.exp(min(each.loss, 80))}
-            for each in self._means(groups, self.text, f"{label} on text")
-        ]
+        rows = [each.as_text() for each in self._totals(groups, self.text, f"{label} on text")]
         if self.probe:
-            copying = self._means(groups, self.probe, f"{label} on copying")
-            for row, each in zip(rows, copying, strict=True):
-                row |= {"copy_divergence": each.divergence, "copy_accuracy": each.accuracy}
+            copying = self._totals(groups, self.probe, f"{label} on copying")
+            rows = [row | each.as_probe() for row, each in zip(rows, copying, strict=True)]
         return rows[0], rows[1:]
 
-    def _means(self, groups: Sequence[Group], batches: Sequence[Batch], label: str) -> list[Means]:
+    def _totals(self, groups: Sequence[Group], batches: Sequence[Batch], label: str) -> list[Sums]:
         trial = repr([label, groups, len(batches), batches[0]["places"].shape])
         name = hashlib.sha256(trial.encode()).hexdigest()[:12]
-        like, sums = np.zeros((1 + len(groups), 4), np.float32), np.zeros((1 + len(groups), 4))
+        sums = np.zeros((1 + len(groups), len(Sums._fields)))
         for number, batch in enumerate(with_progress(batches, label)):
             compute = functools.partial(self._sums, groups, batch)
-            sums += self.remembered(f"{name}-{number}", like, compute)
+            sums += self.remembered(f"{name}-{number}", np.zeros_like(sums, np.float32), compute)
         # Hosts may round differently, so all of them take the lead's figures.
-        means = gather((sums[:, :3] / sums[:, 3:].clip(1)).tolist())[0]
-        require_finite("a converted model's divergence", means)
-        return [Means(*each) for each in means]
+        totals = gather(sums.tolist())[0]
+        require_finite("a converted model's divergence", totals)
+        return [Sums(*each) for each in totals]
 
     def _sums(self, groups: Sequence[Group], batch: Batch) -> np.ndarray:
         layers, wanted = self.teacher.layers, self.teacher.whole(batch)
@@ -110,7 +124,7 @@ class Trials:
                 now, _ = (self.converted if layer in group else self.unchanged).through(layer, now)
             return compared(self.unchanged.log_probs(now))
 
-        sums, trunk = np.zeros((1 + len(groups), 4), np.float32), Pass(batch)
+        sums, trunk = np.zeros((1 + len(groups), len(Sums._fields)), np.float32), Pass(batch)
         sums[0] = compared(wanted)
         firsts = [min(map(layers.index, group), default=len(layers)) for group in groups]
         for depth in range(max(firsts) + 1):
@@ -123,24 +137,24 @@ class Trials:
 
 def accuracy(model: Layerwise, batches: Sequence[Batch]) -> float:
     """The percentage of the compared targets that are the model's likeliest token."""
-    sums = np.zeros(4)
+    sums = np.zeros(len(Sums._fields))
     for batch in with_progress(batches, "copying"):
         log_probs = model.whole(batch)
         with jax.set_mesh(model.mesh):
             sums += jax.device_get(_compare(log_probs, log_probs, batch))
-    return Means(*(sums[:3] / sums[3]).tolist()).accuracy
+    return Sums(*sums.tolist()).accuracy
 
 
 @jax.jit
 def _compare(wanted_BxPxV: jax.Array, found_BxPxV: jax.Array, batch: Batch) -> jax.Array:
-    """The sums of `Means`, and the number of targets."""
+    """The fields of `Sums`."""
     targets_BxP = jnp.take_along_axis(batch["targets"], batch["places"], axis=1)
     # A comparison, unlike a gather, is local where the vocabulary is sharded.
     is_target = targets_BxP[..., None] == jnp.arange(found_BxPxV.shape[-1])
     of_target = found_BxPxV.sum(-1, where=is_target)
     divergence = (jnp.exp(wanted_BxPxV) * (wanted_BxPxV - found_BxPxV)).sum(-1).clip(0)
-    is_right = of_target == found_BxPxV.max(-1)
-    each = [divergence, -of_target, 100 * is_right, jnp.ones_like(of_target)]
+    is_right, recalled = of_target == found_BxPxV.max(-1), batch["recalled"]
+    each = [batch["compared"], divergence, -of_target, is_right, recalled, recalled * divergence]
     sums = jnp.stack(each).sum((1, 2), where=batch["compared"])
     return jax.lax.with_sharding_constraint(sums, PartitionSpec())
 
@@ -169,8 +183,9 @@ def rank(
 ) -> tuple[list[LayerAddress], Ranking]:
     """Also returns the layers that the budget chooses, in the network's order."""
     teacher, alone = trials([[layer] for layer in candidates], "ranking layers")
-    # On plain text the few layers that look far back seem cheap, so the probe counts as much.
-    costs = [row["divergence"] + row.get("copy_divergence", 0) for row in alone]
+    # Over all of a text, the few layers that look far back seem cheap. So the targets that need
+    # them count as much as all the rest.
+    costs = [sum(row[key] for key in row if key.endswith("divergence")) for row in alone]
     numbers = np.argsort(costs, kind="stable").tolist()
     order = [candidates[number] for number in numbers]
     curve: dict[int, Row] = {}

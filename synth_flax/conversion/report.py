@@ -163,7 +163,11 @@ def _plot_layers(axis: Any, ranking: Ranking, colour: str) -> None:
 
     rows = sorted(_alone(ranking), key=address)
     faces = [colour if row["converted"] else "white" for row in rows]
-    kinds = [("divergence", "o", "Text"), ("copy_divergence", "^", "Copying probe")]
+    kinds = [
+        ("divergence", "o", "Text"),
+        ("recall_divergence", "D", "Recalled words"),
+        ("copy_divergence", "^", "Copying probe"),
+    ]
     for key, marker, label in (kind for kind in kinds if kind[0] in rows[0]):
         # A layer that changes nothing would have no place on a logarithmic axis.
         values = [max(row[key], 1e-5) for row in rows]

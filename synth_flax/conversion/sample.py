@@ -1,7 +1,8 @@
-"""The examples that a conversion is fitted and measured on, and the probe of copying."""
+"""The examples that a conversion is fitted and measured on, and those that test looking back."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -21,6 +22,8 @@ DEVICE_TOKENS = 512
 MOST_COMPARED = 512
 LONGEST_PROBE, SHORTEST_PROBE = 2048, 8
 LONGEST_PASSAGE = 64
+# A token is rare if the other rows have it at most once in this many tokens.
+RARE_ONCE_IN = 4096
 
 
 def draw_examples(tasks: Sequence[Examples], seed: int) -> Iterator[Pair]:
@@ -38,10 +41,13 @@ def take_tokens(examples: Iterator[Pair], tokens: int) -> list[Pair]:
     return pairs
 
 
-def batches_of(pairs: Sequence[Pair], mesh: Mesh) -> list[Batch]:
+def batches_of(
+    pairs: Sequence[Pair], mesh: Mesh, is_recalled: Callable[[Pair], np.ndarray] | None = None
+) -> list[Batch]:
     """Spread over the mesh by rows, and all in one shape, so that each program compiles once.
 
     `places` and `compared` pick the targets that models are compared on, evenly along each row.
+    `recalled` marks those of them for which `is_recalled` is true.
     """
     shape, shards = Shape(*np.max([p.shape for p in pairs], axis=0).tolist()), batch_shards(mesh)
     size = shards * min(max(DEVICE_TOKENS // max(shape), 1), -(-len(pairs) // shards))
@@ -49,20 +55,47 @@ def batches_of(pairs: Sequence[Pair], mesh: Mesh) -> list[Batch]:
     most = min(max(_scored(pair) for pair in pairs), MOST_COMPARED)
 
     def batch(start: int) -> dict[str, jax.Array]:
-        own = collate([rows[start + row] for row in local_rows(mesh, size)], shape)
+        own_rows = [rows[start + row] for row in local_rows(mesh, size)]
+        own = collate(own_rows, shape)
         places = np.zeros((len(own["weights"]), most), np.int32)
-        compared = np.zeros(places.shape, bool)
+        compared, recalled = np.zeros((2, *places.shape), bool)
         for row, scored in enumerate(map(np.flatnonzero, own["weights"])):
             count = min(len(scored), most)
             places[row, :count] = scored[np.linspace(0, len(scored) - 1, count).astype(int)]
             compared[row, :count] = True
-        return global_batch(mesh, own | {"places": places, "compared": compared}, size)
+            if is_recalled and count:
+                recalled[row, :count] = is_recalled(own_rows[row][0])[places[row, :count]]
+        marks = {"places": places, "compared": compared, "recalled": recalled}
+        return global_batch(mesh, own | marks, size)
 
     return [batch(start) for start in range(0, len(rows), size)]
 
 
 def _scored(pair: Pair) -> int:
     return pair.shape.target if pair.scored is None else max(int(pair.scored.sum()), 1)
+
+
+def recalled_words(sample: Sequence[Pair], window: int) -> Callable[[Pair], np.ndarray]:
+    """Finds the targets of a row of `sample` that are rare, and were last seen beyond the window.
+
+    Most of them begin a name. A target that repeats its predecessor too is left out, as copying
+    predicts it, and other layers do that.
+    """
+    counts = Counter(token for pair in sample for token in pair.decoder.tolist())
+
+    def is_recalled(pair: Pair) -> np.ndarray:
+        tokens = pair.decoder.tolist()
+        own, others = Counter(tokens), counts.total() - len(tokens)
+        recalled, last_seen, bigrams = np.zeros(len(tokens) - 1, bool), dict[int, int](), set()
+        for place, (token, target) in enumerate(itertools.pairwise(tokens)):
+            last_seen[token] = place
+            is_far = place - last_seen.get(target, place) >= window
+            is_rare = (counts[target] - own[target]) * RARE_ONCE_IN <= others
+            recalled[place] = is_far and is_rare and (token, target) not in bigrams
+            bigrams.add((token, target))
+        return recalled
+
+    return is_recalled
 
 
 def copying_probe(

@@ -14,13 +14,19 @@ from synth_flax.conversion.fitting import Example, LayerFit, Weights
 from synth_flax.conversion.layerwise import Layerwise, Pass
 from synth_flax.conversion.ranking import Caches, Ranking, Remembered, Trials, rank
 from synth_flax.conversion.request import Request
-from synth_flax.conversion.sample import batches_of, copying_probe, draw_examples, take_tokens
+from synth_flax.conversion.sample import (
+    batches_of,
+    copying_probe,
+    draw_examples,
+    recalled_words,
+    take_tokens,
+)
 from synth_flax.data.encoding import Pair
 from synth_flax.experiment import parts
 from synth_flax.experiment.restoring import transferred
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps, real_tokens
 from synth_flax.layers.self_attention import SynthesizerAttention
-from synth_flax.models.networks import Network, Variables
+from synth_flax.models.networks import Decoder, Network, Variables
 from synth_flax.models.parameters import LayerAddress
 from synth_flax.models.shapes import cache_bytes_by_layer
 from synth_flax.parallel.agreement import failing_together, require_same
@@ -34,10 +40,6 @@ MEASURED_SHARE, MOST_MEASURED = 0.25, 2048
 PROBE_ROWS = 2
 
 
-def _forgotten(name: str, like: Any, compute: Any) -> Any:
-    return compute()
-
-
 class Surgery:
     """Reads the training text only if a layer loses a part, or if there is a choice to make."""
 
@@ -48,7 +50,7 @@ class Surgery:
         teacher: Network,
         variables: Variables,
         mesh: Mesh,
-        remembered: Remembered = _forgotten,
+        remembered: Remembered,
     ) -> None:
         self._request, self._vocabulary, self._mesh = request, vocabulary, mesh
         self._teacher, self._variables, self._remembered = teacher, variables, remembered
@@ -66,11 +68,12 @@ class Surgery:
             self._converted.set_attention_weights(layer, weights)
         text, tokenizer = self._samples[1], self._vocabulary.tokenizer
         probe = copying_probe(self._teacher, tokenizer, text, PROBE_ROWS, config.seed)
+        recalled = recalled_words([*self._samples[0], *text], config.model.window)
         trials = Trials(
             self._taught,
             Layerwise(*self.student([]), self._mesh),
             self._converted,
-            batches_of(text, self._mesh),
+            batches_of(text, self._mesh, recalled if type(self._teacher) is Decoder else None),
             batches_of(probe, self._mesh) if probe else [],
             self._remembered,
         )
@@ -93,8 +96,12 @@ class Surgery:
         config = self._request.with_layers(layers).model
         return Transfer(self._teacher, self._teacher.clone(config=config))
 
+    @functools.cached_property
+    def _to_all(self) -> Transfer:
+        return self._transfer(self._candidates)
+
     def _caches(self) -> Caches:
-        networks = self._teacher, self._transfer(self._candidates).after
+        networks = self._teacher, self._to_all.after
         before, after = (cache_bytes_by_layer(n, self._request.report_length) for n in networks)
         saved = np.subtract(before, after).tolist()
         return Caches(sum(before), {LayerAddress("decoder", n): x for n, x in enumerate(saved)})
@@ -106,7 +113,7 @@ class Surgery:
     @functools.cached_property
     def _converted(self) -> Layerwise:
         """With every candidate converted. Its new weights are as drawn until they are set."""
-        transfer, seed = self._transfer(self._candidates), self._request.config.seed
+        transfer, seed = self._to_all, self._request.config.seed
         drawn = transferred(transfer, self._variables, self._mesh, seed)
         return Layerwise(transfer.after, drawn, self._mesh)
 
@@ -128,7 +135,7 @@ class Surgery:
 
         A layer that keeps all of its parts needs no fitting: it gives the same outputs.
         """
-        transfer, fitted = self._transfer(self._candidates), {}
+        transfer, fitted = self._to_all, {}
         wanted = [x for x in self._candidates if not keeps_all_parts(*transfer.mixtures(x))]
         if not wanted:
             return {}

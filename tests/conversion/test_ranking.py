@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from synth_flax.conversion.layerwise import Layerwise
 from synth_flax.conversion.ranking import Caches, Trials, rank
 from synth_flax.conversion.request import ConvertConfig
-from synth_flax.conversion.sample import batches_of, copying_probe
+from synth_flax.conversion.sample import batches_of, copying_probe, recalled_words
 from synth_flax.data.encoding import NO_TOKENS, Pair
 from synth_flax.data.tokenizers.base import ByteTokenizer
 from synth_flax.errors import UserError
@@ -39,7 +39,7 @@ def test_a_mix_of_layers_scores_as_the_whole_network_with_those_layers_does():
     variables = jax.tree.map(lambda x: rng.normal(size=x.shape), variable_shapes(teacher))
     variables = jax.tree.map(np.float32, variables)
     pairs = [Pair(rng.integers(7, size=n), rng.integers(7, size=n + 1)) for n in (6, 3, 5)]
-    (batch,) = batches_of(pairs, mesh)
+    (batch,) = batches_of(pairs, mesh, lambda pair: pair.decoder[1:] < 3)
 
     def renamed(*layers):
         own = jax.tree.map(lambda x: x, unstack_layers(variables))
@@ -62,11 +62,13 @@ def test_a_mix_of_layers_scores_as_the_whole_network_with_those_layers_does():
     found = log_probs(network(old + new, new + old), renamed(*group))
     targets = np.concatenate([pair.decoder[1:] for pair in pairs])[:, None]
     for row, expected in (own, wanted), (none, wanted), (mixed, found):
-        divergence = (np.exp(wanted) * (wanted - expected)).sum(-1).mean()
+        each = (np.exp(wanted) * (wanted - expected)).sum(-1)
+        divergences = {
+            "divergence": each.mean(),
+            "recall_divergence": each[targets[:, 0] < 3].mean(),
+        }
         perplexity = np.exp(-np.take_along_axis(expected, targets, 1).mean())
-        assert row == pytest.approx(
-            {"divergence": divergence, "perplexity": perplexity}, 1e-3, 1e-6
-        )
+        assert row == pytest.approx(divergences | {"perplexity": perplexity}, 1e-3, 1e-6)
     assert mixed["divergence"] > 1e-3
 
 
@@ -77,6 +79,22 @@ def test_a_long_row_is_compared_on_targets_from_end_to_end():
     assert len(set(long["places"][long["compared"]])) == 512
     assert (long["places"].min(), long["places"].max()) == (0, 1999)
     assert short["places"][short["compared"]].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "row, recalled",
+    [
+        ("xA..A", "    A"),
+        ("xA.A", "    "),  # The window holds it.
+        ("xA..A.A", "    A  "),
+        ("xAB.yAB", "     A "),  # Copying predicts the rest of a name.
+        ("xe..e", "     "),  # Other rows have it too.
+    ],
+)
+def test_a_recalled_word_is_rare_and_was_last_seen_beyond_the_window(row, recalled):
+    own, other = (Pair(NO_TOKENS, np.array(list(text.encode()))) for text in (row, "e.xy"))
+    marks = recalled_words([own, other], window=2)(own)
+    assert "".join(np.where(marks, list(row[1:]), " ")) == recalled[1:]
 
 
 @pytest.mark.parametrize("length", [8, 17, 512, 5000])
@@ -129,6 +147,16 @@ def test_a_budget_takes_the_cheapest_layers_and_spares_the_one_that_copies(keys,
     assert ranking.layers[-1]["layer"] == "decoder:0"
     counts = [row["count"] for row in ranking.curve]
     assert counts == sorted(counts) and {0, count, 30} <= set(counts) and len(counts) < 15
+
+
+def test_a_layer_that_recalls_words_is_spared_though_it_is_cheap_on_text_and_copying():
+    def trials(groups, label):
+        teacher, rows = made_up_trials(groups, label)
+        recall = [{"recall_divergence": 0.2 * (LAYERS[1] in group)} for group in groups]
+        return teacher, list(map(dict.__or__, rows, recall))
+
+    layers, _ = rank(trials, LAYERS, ConvertConfig(count=28), Caches(0, {}), "local_dense")
+    assert layers == LAYERS[2:]
 
 
 def test_a_budget_that_nothing_fits_is_refused_and_one_that_all_fit_takes_all():

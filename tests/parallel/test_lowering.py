@@ -152,7 +152,7 @@ def lower_conversion(config, tpus, **keys):
     teacher, variables, vocabulary = model_of(dataclasses.replace(config, model=before), tpus.mesh)
     options = ConvertConfig(**keys or {"layers": ("0",)}, tokens=1, fit_steps=1, match_steps=1)
     request = Request(config, options, before, names_data=True)
-    surgery = Surgery(request, vocabulary, teacher, variables, tpus.mesh)
+    surgery = Surgery(request, vocabulary, teacher, variables, tpus.mesh, lambda *given: given[2]())
     surgery.student(surgery.choose()[0])
     return tpus.take_programs()
 
