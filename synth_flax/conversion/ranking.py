@@ -178,15 +178,24 @@ class Caches:
             )
 
 
+def _costs(rows: Sequence[Row]) -> np.ndarray:
+    """Each layer's worst divergence, as a multiple of the median layer's.
+
+    Over all of a text, the few layers that look far back seem cheap, and recovery cannot give back
+    what lies beyond a window. So standing out on one kind of target is enough to spare a layer.
+    """
+    columns = np.array([[row[key] for row in rows] for key in rows[0] if "divergence" in key])
+    # A measure that hardly any layer moves is noise, so it is not scaled up.
+    least = max(np.median([row["divergence"] for row in rows]), 1e-9)
+    return (columns / np.median(columns, 1, keepdims=True).clip(least)).max(0)
+
+
 def rank(
     trials: Trials, candidates: Group, options: ConvertConfig, caches: Caches, variant: str
 ) -> tuple[list[LayerAddress], Ranking]:
     """Also returns the layers that the budget chooses, in the network's order."""
     teacher, alone = trials([[layer] for layer in candidates], "ranking layers")
-    # Over all of a text, the few layers that look far back seem cheap. So the targets that need
-    # them count as much as all the rest.
-    costs = [sum(row[key] for key in row if key.endswith("divergence")) for row in alone]
-    numbers = np.argsort(costs, kind="stable").tolist()
+    numbers = np.argsort(_costs(alone), kind="stable").tolist()
     order = [candidates[number] for number in numbers]
     curve: dict[int, Row] = {}
 

@@ -159,6 +159,32 @@ def test_a_layer_that_recalls_words_is_spared_though_it_is_cheap_on_text_and_cop
     assert layers == LAYERS[2:]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_measure_with_large_values_does_not_drown_out_the_others(seed):
+    rng = np.random.default_rng(seed)
+    names = ("divergence", "recall_divergence", "copy_divergence")
+    columns, unusual = rng.uniform(1, 1.5, (3, 30)), rng.choice(30, 3, replace=False)
+    columns[range(3), unusual] = 3
+    columns *= [[0.01], [0.02], [5]]
+
+    def trials(groups, label):
+        sums = [columns[:, [layer.number for layer in group]].sum(1) for group in groups]
+        return {}, [dict(zip(names, each, strict=True)) for each in sums]
+
+    layers, _ = rank(trials, LAYERS, ConvertConfig(count=27), Caches(0, {}), "local_dense")
+    assert set(LAYERS) - set(layers) == {LAYERS[number] for number in unusual}
+
+
+def test_a_measure_that_is_only_rounding_noise_does_not_decide():
+    def trials(groups, label):
+        teacher, rows = made_up_trials(groups, label)
+        noise = [{"recall_divergence": 1e-9 + 1e-7 * (LAYERS[1] in group)} for group in groups]
+        return teacher, list(map(dict.__or__, rows, noise))
+
+    layers, _ = rank(trials, LAYERS, ConvertConfig(count=3), Caches(0, {}), "local_dense")
+    assert layers == LAYERS[1:4]
+
+
 def test_a_budget_that_nothing_fits_is_refused_and_one_that_all_fit_takes_all():
     with pytest.raises(UserError, match=r"decoder:1, raises the perplexity by 0\.002"):
         choose(perplexity_rise=0.001)
