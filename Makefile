@@ -24,9 +24,10 @@ demo: $(VENV)/.installed
 # The tests' time goes on compiling, so they keep every program that they compile.
 PYTEST := JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/compiled \
   JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 $(BIN)/pytest -q -n 2 --dist loadfile
-# XLA's older CPU emitters compile a third faster. The kernels meet the reference on those that
-# users get.
-QUICK := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+# These flags shorten compiling. The kernels meet the reference on the emitters that users
+# get.
+QUICK := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
+  --xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
 KERNELS := tests/attention/test_against_reference.py tests/attention/test_local.py
 
 test: $(VENV)/.dev

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any import of JAX or TFDS, whose defaults look for cloud services.
@@ -6,13 +7,21 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # The tests' programs are tiny, so their time goes on compiling.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 
 from pathlib import Path
 
 import pytest
 
 from tests.buckets.fixtures import bucket, bucket_server  # noqa: F401
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects that live long, and searching them for garbage is slow."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_itemcollected(item):

@@ -1,5 +1,6 @@
 """Bad rows, label names, and what is cached or held in memory."""
 
+import gc
 import re
 import tracemalloc
 
@@ -186,6 +187,7 @@ def test_a_large_held_out_tenth_is_not_held_in_memory(tmp_path, monkeypatch):
     tracemalloc.start()
     stored = sources("classification", train="a.jsonl").evaluation_set(LABELLED, LIMITS)
     assert all(a == b for a, b in zip(stored.texts, held.texts, strict=True))
+    gc.collect()
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 400_000  # The tenth has two million characters.
