@@ -89,19 +89,25 @@ class Conversion:
                 require_same(self._inputs())
 
     def run(self, overwrite: bool) -> Converted:
-        teacher = self.teacher.transfer.after
-        variables = self.teacher.variables(self.mesh, self.request.config.seed)
-        of_teacher = gather(int(checksum(variables)))[0]
-        destination = Destination(self.out, self.request, self.vocabulary, of_teacher, overwrite)
-        if (start := destination.begun()) is None:
-            start = self._begin(destination, variables)
-        else:
-            log.info(f"{self.out} already holds this conversion, so it goes on from there")
+        start = self._start(overwrite)
         after = self._recovered(start.config)
-        before = self._measured(teacher, variables)
+        before = self._measured(self.teacher.transfer.after, self._teachers_variables())
         log.info("timing the teacher and the student")
         report = compare_models({"before": before, "after": after}, self._timed_shape(), self.mesh)
         return Converted(start.layers, report["before"], report["after"], start.ranking)
+
+    def _teachers_variables(self) -> Variables:
+        """They are not kept, because the recovery reads a copy of its own."""
+        return self.teacher.variables(self.mesh, self.request.config.seed)
+
+    def _start(self, overwrite: bool) -> Start:
+        variables = self._teachers_variables()
+        of_teacher = gather(int(checksum(variables)))[0]
+        destination = Destination(self.out, self.request, self.vocabulary, of_teacher, overwrite)
+        if (start := destination.begun()) is None:
+            return self._begin(destination, variables)
+        log.info(f"{self.out} already holds this conversion, so it goes on from there")
+        return start
 
     def _timed_shape(self) -> Shape:
         config, length = self.request.config, self.request.report_length

@@ -23,6 +23,8 @@ from synth_flax.parallel.hosts import with_progress
 
 # Each point of the curve costs a pass over the sample, so a deep model skips some counts.
 CURVE_STEPS = 10
+# A mean over fewer recalled words is noise, which could spare a layer by chance.
+FEWEST_RECALLED = 20
 
 Row = dict[str, Any]
 Group = Sequence[LayerAddress]
@@ -35,7 +37,7 @@ class Ranking:
     """What conversion costs on a sample of the training data, before any recovery.
 
     A row has the `divergence` from the teacher's predictions, in nats a target, and the
-    `perplexity`. If the text has rare words that come back from afar, `recall_divergence` is the
+    `perplexity`. If enough rare words come back from afar in the text, `recall_divergence` is the
     divergence on those. With a copying probe, it also has `copy_divergence` and `copy_accuracy`.
 
     Attributes:
@@ -70,7 +72,7 @@ class Sums(NamedTuple):
     def as_text(self) -> Row:
         divergence, loss = (each / max(self.targets, 1) for each in (self.divergence, self.loss))
         row = {"divergence": divergence, "perplexity": math.exp(min(loss, 80))}
-        if self.recalled:
+        if self.recalled >= FEWEST_RECALLED:
             row["recall_divergence"] = self.recall_divergence / self.recalled
         return row
 

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from synth_flax.conversion.layerwise import Layerwise
-from synth_flax.conversion.ranking import Caches, Trials, rank
+from synth_flax.conversion.ranking import Caches, Sums, Trials, rank
 from synth_flax.conversion.request import ConvertConfig
 from synth_flax.conversion.sample import batches_of, copying_probe, recalled_words
 from synth_flax.data.encoding import NO_TOKENS, Pair
@@ -54,7 +54,7 @@ def test_a_mix_of_layers_scores_as_the_whole_network_with_those_layers_does():
 
     unchanged = Layerwise(teacher, variables, mesh)
     converted = Layerwise(network(new, new), renamed(*unchanged.layers), mesh)
-    trials = Trials(unchanged, unchanged, converted, [batch], [], lambda *given: given[2]())
+    trials = Trials(unchanged, unchanged, converted, [batch] * 8, [], lambda *given: given[2]())
     group = [LayerAddress("decoder", 0), LayerAddress("encoder", 1)]
     own, (none, mixed) = trials([[], group], "trying")
 
@@ -70,6 +70,12 @@ def test_a_mix_of_layers_scores_as_the_whole_network_with_those_layers_does():
         perplexity = np.exp(-np.take_along_axis(expected, targets, 1).mean())
         assert row == pytest.approx(divergences | {"perplexity": perplexity}, 1e-3, 1e-6)
     assert mixed["divergence"] > 1e-3
+
+
+@pytest.mark.parametrize("recalled, expected", [(0, None), (19, None), (20, 0.25)])
+def test_a_few_recalled_words_are_too_few_to_rank_on(recalled, expected):
+    sums = Sums(100, divergence=1, loss=1, right=1, recalled=recalled, recall_divergence=5)
+    assert sums.as_text().get("recall_divergence") == expected
 
 
 def test_a_long_row_is_compared_on_targets_from_end_to_end():
