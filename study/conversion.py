@@ -107,6 +107,10 @@ def table(folder: Path, variants: tuple[str, ...]) -> None:
 
     speeds, taught = read("speed"), answers(folder / f"{TEACHER}.rows.jsonl")
 
+    def keys(name: str) -> dict[str, np.ndarray]:
+        """The share found in each prompt, as the keys of one prompt are not independent."""
+        return {"keys": np.reshape(read(f"{name}.key"), (-1, len(NAMES))).mean(1)}
+
     def column(name: str) -> dict[str, str]:
         report = read(f"{variants[0]}.report")["before"]
         report = report if name == TEACHER else read(f"{name}.report")["after"]
@@ -116,9 +120,12 @@ def table(folder: Path, variants: tuple[str, ...]) -> None:
             "Perplexity on WikiText-2": f"{read(f'{name}.wikitext')['perplexity']:.1f}",
             "Copying probe, %": f"{report['copy_accuracy']:.0f}",
             "Keys found, %": f"{100 * np.mean(read(f'{name}.key')):.0f}",
+            "Keys, less the teacher's": ""
+            if name == TEACHER
+            else paired(keys(name), keys(TEACHER)),
             **{f"{task}, %": f"{100 * each.mean():.1f}" for task, each in right.items()},
             "Their mean, %": f"{100 * np.mean([each.mean() for each in right.values()]):.1f}",
-            "Less the teacher's": "" if name == TEACHER else paired(right, taught),
+            "Mean, less the teacher's": "" if name == TEACHER else paired(right, taught),
             "Cache, MiB": f"{speeds[name]['cache_bytes'] / 2**20:.1f}",
             "Decoding step, ms": f"{speeds[name]['step_ms']:.0f}",
         }

@@ -26,6 +26,8 @@ def main(name: str, batch: int, cached: int, steps: int) -> None:
             started = time.perf_counter()
             tokens = model(tokens, cache=cache).logits.argmax(-1)
             seconds.append(time.perf_counter() - started)
+    if cache.get_seq_length() != cached + 1 + steps:  # An unknown argument is silently ignored.
+        raise click.ClickException("transformers did not decode with the cache that it was given")
     click.echo(json.dumps({"step_ms": 1000 * statistics.median(seconds[1:])}))
 
 

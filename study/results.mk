@@ -1,6 +1,6 @@
 # The studies in docs/results.md that take hours. Run a target again, and it resumes.
-# DATA is a folder of the public data sets that the commands below name.
-DATA ?= $(SYNTH_FLAX_DATA)
+# That page lists the files that DATA must hold.
+DATA ?= $(or $(SYNTH_FLAX_DATA),$(error set DATA to the folder that docs/results.md describes))
 RESULTS ?= runs/results
 STUDY := $(BIN)/python study
 .PHONY: results-conversion results-transformers results-sst2 results-cross-attention
@@ -9,18 +9,18 @@ STUDY := $(BIN)/python study
 SMOL := $(RESULTS)/smol
 SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
 # Each is a variant, but for `untrained`, which is local_dot_product with the teacher's own weights.
-STUDENTS ?= local_dense untrained
+STUDENTS ?= local_dense local_random local_dot_product untrained
 smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
-SMOL_DATA := data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
+SMOL_DATA = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
   data.eval_limit=24 model.max_length=512 train.batch_size=1
-SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=100 convert.match_steps=200 train.steps=80 \
+SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 train.steps=300 \
   optimizer.learning_rate=6e-4 distill.weight=1
 SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json key.json rows.jsonl))
 
 results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
 	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS)
 
-# TRANSFORMERS_PYTHON is a Python that has PyTorch, transformers and click.
+TRANSFORMERS_PYTHON ?= $(error set TRANSFORMERS_PYTHON to a Python with PyTorch, transformers and click)
 results-transformers:
 	$(TRANSFORMERS_PYTHON) study/decode_in_transformers.py $(SMOL_TEACHER)
 
@@ -67,7 +67,7 @@ results-sst2: $(VENV)/.installed
 	  convert.fit_steps=100 convert.match_steps=100 train.steps=100 data.buckets=2
 
 MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
-CROSS ?= dot_product,[random,dot_product,random],[none,dot_product,none],dense
+CROSS ?= dot_product,[random,dot_product,dot_product],[random,dot_product,random],[none,dot_product,none],dense
 
 results-cross-attention: $(VENV)/.installed
 	$(SYNTH_FLAX) compare translation data.train=$(call MULTI30K,train) \
