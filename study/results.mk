@@ -13,7 +13,7 @@ STUDENTS ?= local_dense local_random local_dot_product untrained
 smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
 SMOL_DATA = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
   data.eval_limit=24 model.max_length=512 train.batch_size=1
-SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 train.steps=300 \
+SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 train.steps=200 \
   optimizer.learning_rate=6e-4 distill.weight=1
 SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json key.json rows.jsonl))
 
