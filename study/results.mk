@@ -8,12 +8,13 @@ STUDY := $(BIN)/python study
 
 SMOL := $(RESULTS)/smol
 SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
-# Each is a variant, but for `untrained`, which is local_dot_product with the teacher's own weights.
-STUDENTS ?= local_dense local_random local_dot_product untrained
+# Each is a variant, but for two: `longer` is local_dense with a longer recovery, and `untrained` is
+# local_dot_product with the teacher's own weights.
+STUDENTS ?= local_dense longer local_random local_dot_product untrained
 smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
 SMOL_DATA = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
   data.eval_limit=24 model.max_length=512 train.batch_size=1
-SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 train.steps=200 \
+SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 \
   optimizer.learning_rate=6e-4 distill.weight=1
 SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json key.json rows.jsonl))
 
@@ -32,14 +33,18 @@ $(SMOL)/teacher.report.json: | $(SMOL)/tasks
 
 $(SMOL)/local_dense.report.json: | $(SMOL)/tasks
 	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense model.attention=local_dense \
-	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
+	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) train.steps=200 --json >$@
 
 # The other students take the layers that were chosen for local_dense.
 SAME_LAYERS = convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")')
 
 $(SMOL)/%.report.json: $(SMOL)/local_dense.report.json
 	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* model.attention=$* $(SAME_LAYERS) \
-	  $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
+	  $(SMOL_DATA) $(SMOL_TRAINING) train.steps=200 --json >$@
+
+$(SMOL)/longer.report.json: $(SMOL)/local_dense.report.json
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/longer model.attention=local_dense $(SAME_LAYERS) \
+	  $(SMOL_DATA) $(SMOL_TRAINING) train.steps=1300 --json >$@
 
 $(SMOL)/untrained.report.json: $(SMOL)/local_dense.report.json
 	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/untrained model.attention=local_dot_product \
