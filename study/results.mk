@@ -12,6 +12,8 @@ SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
 # local_dot_product with the teacher's own weights.
 STUDENTS ?= local_dense longer local_random local_dot_product untrained
 smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
+smol_student = $(if $(filter longer,$(1)), \
+  model.attention=local_dense train.steps=1300, model.attention=$(1) train.steps=200)
 SMOL_DATA = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
   data.eval_limit=24 model.max_length=512 train.batch_size=1
 SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 \
@@ -32,19 +34,15 @@ $(SMOL)/teacher.report.json: | $(SMOL)/tasks
 	touch $@
 
 $(SMOL)/local_dense.report.json: | $(SMOL)/tasks
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense model.attention=local_dense \
-	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) train.steps=200 --json >$@
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense $(call smol_student,local_dense) \
+	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
 
 # The other students take the layers that were chosen for local_dense.
 SAME_LAYERS = convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")')
 
 $(SMOL)/%.report.json: $(SMOL)/local_dense.report.json
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* model.attention=$* $(SAME_LAYERS) \
-	  $(SMOL_DATA) $(SMOL_TRAINING) train.steps=200 --json >$@
-
-$(SMOL)/longer.report.json: $(SMOL)/local_dense.report.json
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/longer model.attention=local_dense $(SAME_LAYERS) \
-	  $(SMOL_DATA) $(SMOL_TRAINING) train.steps=1300 --json >$@
+	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* $(call smol_student,$*) $(SAME_LAYERS) \
+	  $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
 
 $(SMOL)/untrained.report.json: $(SMOL)/local_dense.report.json
 	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/untrained model.attention=local_dot_product \
