@@ -102,7 +102,7 @@ def _sigmoid(y):
 def _local_gated(layer, weights, head, x):
     hidden = _silu_hidden(weights, head, x)
     scores = _linear(weights["hidden_score"], head, hidden)
-    scores += _linear(weights["input_score"], head, x)
+    scores = (scores + _linear(weights["input_score"], head, x)) / np.sqrt(x.shape[-1])
     queries, keys = np.indices((len(x), len(x)))
     in_window = np.abs(queries - keys) < layer.window
     return _by_distance(layer, _linear(weights, head, hidden)) + scores.T * in_window

@@ -24,6 +24,8 @@ class LocalGated(LocalSynthesizer):
 
         hidden = nn.silu(self.project("hidden", x_BxLxW, self.spec.head_dim))
         scores = from_zero("hidden_score", hidden, 1) + from_zero("input_score", x_BxLxW, 1)
+        # Unscaled, the scores learn first, and hide tokens before the layer has found their use.
+        scores *= self.spec.width**-0.5
         gate = 2 * nn.sigmoid(from_zero("output_gate", hidden, self.spec.head_dim))
         return self.project_by_distance(hidden) + self.by_key(scores) + Logits(gate=gate)
 

@@ -122,3 +122,11 @@ def test_a_users_task_learns_its_answers_and_is_scored_on_them():
     right = (np.asarray(model.logits(inputs)).argmax(-1) == answers)[answers != -100]
     assert (scores["examples"], scores["tokens"]) == (20, 20 * 9)
     assert 85 < scores["accuracy"] == pytest.approx(100 * right.mean()) and not right.all()
+
+
+@pytest.mark.slow
+def test_local_gated_below_a_dot_product_learns_recall_and_not_the_shortcut():
+    """Key scores that learn too fast hide the keys, and the model then guesses among the values."""
+    keys = ["model.attention=local_gated,dot_product", "model.window=8", "train.steps=450"]
+    model = synth_flax.train("mqar", [*keys, "data.eval_limit=200"])
+    assert model.evaluate()["accuracy"] > 90
