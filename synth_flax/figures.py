@@ -113,10 +113,7 @@ def label_of(variant: str) -> str:
     """The name in a figure of a variant, a mixture, a peer, or a list of layers with commas."""
     if variant in PEERS:
         return PEERS[variant].label
-    layers = [
-        " + ".join(LOOKS[part].label if part in LOOKS else part for part in parts)
-        for parts in _layers(variant)
-    ]
+    layers = [_layer_label(layer) for layer in variant.split(",")]
     # A list repeats through the stack, so only its shortest repeating piece is named.
     pieces = (layers[:size] for size in range(1, len(layers) + 1))
     piece = next(each for each in pieces if each * (len(layers) // len(each)) == layers)
@@ -148,12 +145,24 @@ def line_styles(variants: Iterable[str]) -> list[dict[str, Any]]:
     return styles
 
 
-def _layers(variant: str) -> list[list[str]]:
-    return [[part.strip() for part in layer.split("+")] for layer in variant.split(",")]
+def _layer_label(layer: str) -> str:
+    """Heads are named by their variants and the ratio of those, whichever heads they are."""
+    counts = collections.Counter(sorted(group.strip() for group in layer.split("|")))
+    label = " | ".join(
+        " + ".join(LOOKS[part].label if part in LOOKS else part for part in _parts(group))
+        for group in counts
+    )
+    is_even = len(set(counts.values())) == 1
+    return label if is_even else f"{label} ({':'.join(map(str, counts.values()))})"
+
+
+def _parts(mixture: str) -> list[str]:
+    return [part.strip() for part in mixture.split("+")]
 
 
 def _look(variant: str) -> Look:
-    name = ",".join(sorted({"+".join(sorted(parts)) for parts in _layers(variant)}))
+    groups = variant.replace("|", ",").split(",")
+    name = ",".join(sorted({"+".join(sorted(_parts(group))) for group in groups}))
     if known := LOOKS.get(name) or PEERS.get(name):
         return known
     number = zlib.crc32(name.encode(errors="replace"))  # `hash` changes with each process.

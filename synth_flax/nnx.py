@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from synth_flax.attention.cache import Cache
 from synth_flax.errors import UserError
 from synth_flax.layers import self_attention
+from synth_flax.layers.head_groups import LayerCache
 from synth_flax.synthesizers.random import CONSTANTS
 
 __all__ = ["SynthesizerAttention"]
@@ -71,17 +71,17 @@ class SynthesizerAttention(nnx.Module):
 
     def prefill(
         self, x: jax.Array, valid: jax.Array | None = None, slots: int | None = None
-    ) -> tuple[jax.Array, Cache]:
+    ) -> tuple[jax.Array, LayerCache]:
         """Attends over padded prompts, and also returns the cache that `decode` takes."""
         return self._apply("prefill", x, valid, slots)
 
-    def decode(self, x: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    def decode(self, x: jax.Array, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         """Attends from each row's next token, `[batch, 1, width]`."""
         return self._apply("decode", x, cache)
 
     def extend(
-        self, x: jax.Array, cache: Cache, valid: jax.Array | None = None
-    ) -> tuple[jax.Array, Cache]:
+        self, x: jax.Array, cache: LayerCache, valid: jax.Array | None = None
+    ) -> tuple[jax.Array, LayerCache]:
         """`decode` for several padded tokens at once."""
         return self._apply("extend", x, cache, valid)
 

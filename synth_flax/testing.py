@@ -33,7 +33,7 @@ def check_variant(name: str, *, skip: Collection[str] = (), **arguments: Any) ->
     """Raises an `AssertionError` that names each property that a variant or a mixture breaks.
 
     Args:
-      name: a registered variant, or several joined by `+`.
+      name: a registered variant, or several joined by `+` or by `|`.
       skip: the properties to leave out, among `batch`, `causality`, `padding`, `packing`,
         `window`, `cache`, `gradients`, `fast_path`, `linear_in` and `resize`.
       **arguments: those of `SynthesizerAttention`, such as `options`. Unless they say which it is,
@@ -105,10 +105,11 @@ class _Case:
 
     def parts(self) -> list[tuple[Synthesizer, dict[tuple[str, ...], jax.Array]]]:
         """Each part of the mixture, with its own flat variables."""
-        mixture = self.layer.mixture(self.x.shape[2], jnp.float32, parent=None)
+        mixtures = self.layer.mixtures(self.x.shape[2], jnp.float32).values()
         flat = flatten_dict(self.variables)
         return [
             (part, {(k[0], *k[3:]): flat[k] for k in flat if k[1:3] == ("logits", name)})
+            for mixture in mixtures
             for name, part in mixture.parts.items()
         ]
 

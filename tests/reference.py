@@ -108,15 +108,25 @@ def _local_gated(layer, weights, head, x):
     return _by_distance(layer, _linear(weights, head, hidden)) + scores.T * in_window
 
 
-def _gate(params, head, x):
-    weights = params.get("logits", {}).get("local_gated")
-    if weights is None:
+def _gate(layer, params, head, x):
+    layer, head = _own_layer(layer, head)
+    if "local_gated" not in layer.variant.split("+"):
         return 1
+    weights = params["logits"]["local_gated"]
     return 2 * _sigmoid(_linear(weights["output_gate"], head, _silu_hidden(weights, head, x)))
 
 
 def _local_dot_product(layer, weights, head, x):
     return _dot_product(layer, weights, head, x) * _reached(layer, len(x))
+
+
+def _own_layer(layer, head):
+    """A layer of only the heads that have this head's variant, and its place among them."""
+    names = layer.variant.split("|")
+    variants = [names[_group(layer, each) % len(names)] for each in range(layer.num_heads)]
+    alike = [each for each, variant in enumerate(variants) if variant == variants[head]]
+    sizes = {"num_heads": len(alike), "num_kv_heads": len({_group(layer, each) for each in alike})}
+    return layer.clone(variant=variants[head], **sizes), alike.index(head)
 
 
 def is_windowed(layer):
@@ -178,14 +188,15 @@ def _softmax(logits, visible=True):
 
 
 def _logits(layer, variables, head, x):
-    weights = {}
+    bias = _position_bias(layer, variables["params"], head, len(x))
+    (layer, head), weights = _own_layer(layer, head), {}
     for collection in variables.values():
         weights |= collection.get("logits", {})
     names = layer.variant.split("+")
     learned = layer.mixing == "learned" and len(names) > 1
     alpha = _softmax(weights["mixing"]) if learned else np.ones(len(names))
     parts = np.array([LOGITS[name](layer, weights[name], head, x) for name in names])
-    return np.tensordot(alpha, parts, 1) + _position_bias(layer, variables["params"], head, len(x))
+    return np.tensordot(alpha, parts, 1) + bias
 
 
 def _kept(layer, dropout, head, span):
@@ -202,7 +213,8 @@ def weights(layer, variables, x, valid=True, allowed=True, bias=0):
     """`[heads, length, length]` for one sequence."""
     variables, x = _float64(variables), _float64(x)
     visible = valid & allowed & (np.tri(len(x), dtype=bool) if layer.causal else True)
-    visible = visible & (_reached(layer, len(x)) if is_windowed(layer) else True)
+    is_local = [is_windowed(_own_layer(layer, head)[0]) for head in range(layer.num_heads)]
+    visible = visible & (_reached(layer, len(x)) | ~np.array(is_local)[:, None, None])
     logits = np.array([_logits(layer, variables, head, x) for head in range(layer.num_heads)])
     return _softmax(logits + bias, np.broadcast_to(visible, logits.shape))
 
@@ -212,7 +224,8 @@ def output(layer, variables, x, weights):
     y = np.zeros(x.shape) + params["output"].get("bias", 0)
     for head in range(layer.num_heads):
         values = _linear(params["value"], _group(layer, head), x)
-        y += (weights[head] @ values * _gate(params, head, x)) @ params["output"]["kernel"][head]
+        gate = _gate(layer, params, head, x)
+        y += (weights[head] @ values * gate) @ params["output"]["kernel"][head]
     return y
 
 
@@ -224,7 +237,7 @@ def _float64(tree):
 
 def _counts_positions(layer):
     by_distance = {"dot_product"} | {name for name in LOGITS if "local" in name and not layer.sinks}
-    return not set(layer.variant.split("+")) <= by_distance
+    return not set(layer.variant.replace("|", "+").split("+")) <= by_distance
 
 
 def attention(layer, variables, x, valid=None, segment_ids=None, dropout=None):

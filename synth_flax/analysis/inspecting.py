@@ -90,11 +90,12 @@ def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttent
     first: dict[str, AttentionMap] = {}
     histograms: dict[str, Histogram] = collections.defaultdict(Histogram)
     layers, config = layer_addresses(model.network), model.config.model
-    masks = {str(layer): _mask(layer, config) for layer in layers}
+    masks = {str(layer): _masks(layer, config) for layer in layers}
     for maps in _maps(name, model, texts):
         first = first or maps
         for layer, attention in maps.items():
-            histograms[layer].add(attention.weights, **masks[layer])
+            for heads, mask in masks[layer].items():
+                histograms[layer].add(attention.weights[list(heads)], **mask)
     if not first:
         raise UserError(f"{texts.file or name}: there is no text to read")
     variants = {str(layer): layer.variant(config) for layer in layers}
@@ -102,11 +103,14 @@ def _read_attention(name: str, model: TrainedModel, texts: Texts) -> ModelAttent
     return ModelAttention(first, histograms, model.mixture_weights(), variants, described)
 
 
-def _mask(layer: LayerAddress, config: ModelConfig) -> dict[str, Any]:
-    """What hides pairs of tokens from the layer, as `Histogram.add` takes it."""
-    local = layer.mixture(config).local_part
-    window = {"window": local.window, "sinks": local.sinks} if local else {}
-    return {"causal": config.is_causal(layer.side), **window}
+def _masks(layer: LayerAddress, config: ModelConfig) -> dict[tuple[int, ...], dict[str, Any]]:
+    """What hides pairs of tokens from each group of heads, as `Histogram.add` takes it."""
+    masks = {}
+    for group, mixture in layer.mixtures(config).items():
+        local = mixture.local_part
+        window = {"window": local.window, "sinks": local.sinks} if local else {}
+        masks[group.heads] = {"causal": config.is_causal(layer.side), **window}
+    return masks
 
 
 def _maps(name: str, model: TrainedModel, texts: Texts) -> Iterable[dict[str, AttentionMap]]:

@@ -143,8 +143,8 @@ class LayerBenchmark:
         return self._entry(program, _peer_variant(window), point)
 
     def _entry(self, case: Any, variant: str, point: Point, **facts: Any) -> Entry:
-        mixture = self._layer(variant, point).mixture(self.width, point.dtype)
-        flops = attention_flops(mixture, point.batch, point.length)
+        mixtures = self._layer(variant, point).mixtures(self.width, point.dtype).values()
+        flops = sum(attention_flops(mixture, point.batch, point.length) for mixture in mixtures)
         return Entry(case, point.batch * point.length, flops, facts=facts)
 
     def _case(

@@ -14,7 +14,7 @@ from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.plugins import REGISTRIES
 from synth_flax.ranges import LIMITS
 from synth_flax.roles import Role
-from synth_flax.synthesizers.registry import NAMED_OPTIONS, is_tied_to_length, parse_variant
+from synth_flax.synthesizers.registry import NAMED_OPTIONS, is_tied_to_length, variant_parts
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def _kept_context(before: Config, after: Config) -> Layer:
     lengths = {side: max(old.length(side), new.training_length(side)) for side in sides}
     for side in sides:
         for was, now in zip(old.variants(side), new.variants(side), strict=False):
-            if any(map(is_tied_to_length, set(parse_variant(now)) - set(parse_variant(was)))):
+            if any(map(is_tied_to_length, set(variant_parts(now)) - set(variant_parts(was)))):
                 lengths[side] = new.training_length(side)
     if after.limits == before.limits and all(lengths[side] == old.length(side) for side in sides):
         return dict(zip(CONTEXT_KEYS, (old.context_length, old.target_context_length), strict=True))

@@ -115,6 +115,7 @@ class Config:
                 )
         for side in self.architecture.sides:
             model.variants(side)
+            model.windows(side)
         if self.architecture is not EncoderDecoder:
             absent = "encoder" if self.architecture is Decoder else "decoder"
             for key, is_set in [

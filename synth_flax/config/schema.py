@@ -29,7 +29,10 @@ def from_mapping(
     try:
         return _adapter(cls).validate_python(_respelled(cls, values, "", limits), extra="forbid")
     except pydantic.ValidationError as error:
-        raise _complaint(cls, error.errors()[0]) from None
+        # Where a key takes one value or a list, the deeper fault is that of the list's item.
+        faults = error.errors()
+        alike = [each for each in faults if each["loc"][:2] == faults[0]["loc"][:2]]
+        raise _complaint(cls, max(alike, key=lambda each: len(each["loc"]))) from None
 
 
 def all_keys(cls: Any, prefix: str = "") -> Iterator[str]:
@@ -67,6 +70,8 @@ def _respelled(kind: Any, value: Any, key: str, limits: Mapping[str, int]) -> An
             name: _respelled(_field(kind, name), item, f"{key}.{name}" if key else name, limits)
             for name, item in (value or {}).items()
         }
+    if isinstance(value, list | tuple) or (isinstance(value, str) and {",", "["} & set(value)):
+        kind = _list_in(kind)
     if typing.get_origin(kind) is tuple and not isinstance(value, Mapping):
         items = value if isinstance(value, list | tuple) else _split(value)
         return [_respelled(typing.get_args(kind)[0], item, key, limits) for item in items]
@@ -77,6 +82,11 @@ def _respelled(kind: Any, value: Any, key: str, limits: Mapping[str, int]) -> An
             raise UserError(f"{key} must be at most {limits[key]:,}, not {number:,}")
         return number
     return str(value)
+
+
+def _list_in(kind: Any) -> Any:
+    """The list in a type such as `X | tuple[X, ...]`, or else the type itself."""
+    return next((each for each in typing.get_args(kind) if typing.get_origin(each) is tuple), kind)
 
 
 def _split(value: object) -> list[str]:

@@ -23,7 +23,8 @@ from synth_flax.models.parameters import Path
 from synth_flax.synthesizers.base import Synthesizer
 from synth_flax.synthesizers.local import LocalSynthesizer
 from synth_flax.synthesizers.registry import Options
-from synth_flax.transfer.weights import Flat, inherited_parts, part_weights, scale_parts
+from synth_flax.transfer.heads import Flat
+from synth_flax.transfer.mixtures import inherited_parts, part_weights, scale_parts
 
 # A pair of positions with fewer examples than this is blended with others at the same distance.
 ENOUGH_EXAMPLES = 4
@@ -239,7 +240,7 @@ def _matching_step(
         size = jnp.sqrt(jnp.square(array).mean())
         return rate * MATCHING_RATE * jnp.maximum(size, _least_size(parts, path, array))
 
-    parts = layer.mixture(x.shape[2], x.dtype, parent=None).parts
+    parts = layer.mixture(x.shape[2], x.dtype).parts
     return now.stepped(relative_error, step_size)
 
 

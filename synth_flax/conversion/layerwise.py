@@ -19,7 +19,7 @@ from synth_flax.layers.stack import SKIPPED
 from synth_flax.models.networks import Batch, Classifier, Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
 from synth_flax.models.shapes import unscanned
-from synth_flax.transfer.weights import Flat
+from synth_flax.transfer.heads import Flat
 
 
 class Pass(NamedTuple):
@@ -73,7 +73,7 @@ class Layerwise:
 
     def through(self, layer: LayerAddress, before: Pass) -> tuple[Pass, Attention]:
         config, (batch, streams, shared) = self.network.config, self.entered(layer, before)
-        block = Block(config, layer.side, layer.variant(config), parent=None)
+        block = Block(config, layer.side, layer.variant(config), layer.window(config), parent=None)
         if layer.side == "decoder":
             block = block.clone(cross_variant=config.cross_variants()[layer.number])
         with jax.set_mesh(self.mesh):

@@ -194,7 +194,7 @@ def _is_local(mixture: Mixture) -> bool:
 
 def _has_local_part(config: Config) -> bool:
     return any(
-        _is_local(config.model.mixture(side, variant))
+        _is_local(mixture)
         for side in config.architecture.sides
-        for variant in set(config.model.variants(side))
+        for mixture in config.model.mixtures(side)
     )

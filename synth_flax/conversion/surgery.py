@@ -32,7 +32,9 @@ from synth_flax.parallel.hosts import with_progress
 from synth_flax.parallel.mesh import replicated
 from synth_flax.runtime.data import Data
 from synth_flax.training.start import transferred
-from synth_flax.transfer.weights import Flat, Transfer, keeps_all_parts
+from synth_flax.transfer.heads import Flat
+from synth_flax.transfer.mixtures import keeps_all_parts
+from synth_flax.transfer.weights import Transfer
 
 # Layers are ranked on new text, of this share of `convert.tokens` and at most so many tokens.
 MEASURED_SHARE, MOST_MEASURED = 0.25, 2048
@@ -171,7 +173,7 @@ class Surgery:
             inputs = [fitting.in_pieces(student, example.input) for example in used]
             found = LayerFit(teacher, student, options.fit_steps)(taught, start, inputs)
             own = own | {(path[0], "logits", *path[1:]): found[path] for path in found}
-            arguments = config.attention_arguments(layer.side)
+            arguments = config.attention_arguments(layer.side, layer.window(config))
             attention = SynthesizerAttention(layer.variant(config), **arguments, parent=None)
             return fitting.match_output(attention, own, bias, examples, options.match_steps)
 

@@ -19,6 +19,7 @@ from synth_flax.data.encoding import Pair, Shape
 from synth_flax.errors import UserError
 from synth_flax.layers.block import SOWN
 from synth_flax.layers.config import ModelConfig, Side
+from synth_flax.layers.head_groups import in_head_order, take_heads
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.layers.positions import LEAST_REACH, PositionBias, Rotary, positions_in
 from synth_flax.models.networks import Batch, Network, Variables
@@ -26,7 +27,7 @@ from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
 from synth_flax.parallel.hardware import GIB
 from synth_flax.parallel.mesh import replicated
 from synth_flax.synthesizers.registry import Mixture
-from synth_flax.transfer.weights import part_weights
+from synth_flax.transfer.mixtures import part_weights
 
 SHORTEST_PADDED = 32
 
@@ -47,7 +48,7 @@ def real_tokens(batch: Batch, side: Side) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class LayerMaps:
-    """One layer's logits, apart from its network. Equal layers share compiled programs."""
+    """The logits of a group of heads, apart from its network. Equal groups share programs."""
 
     mixture: Mixture
     bias: PositionBias
@@ -55,7 +56,12 @@ class LayerMaps:
 
     @classmethod
     def of(cls, config: ModelConfig, layer: LayerAddress) -> "LayerMaps":
-        mixture = layer.mixture(dataclasses.replace(config, dtype="float32"))
+        """For a layer whose heads all have one variant."""
+        return cls.of_group(config, layer, layer.mixture(config))
+
+    @classmethod
+    def of_group(cls, config: ModelConfig, layer: LayerAddress, mixture: Mixture) -> "LayerMaps":
+        mixture = mixture.clone(spec=dataclasses.replace(mixture.spec, dtype="float32"))
         length, causal = config.length(layer.side), mixture.spec.causal
         bias = PositionBias(
             config.position_bias, config.num_heads, max(length, LEAST_REACH), causal
@@ -133,10 +139,10 @@ def mixture_weights(network: Network, variables: Variables) -> dict[str, dict[st
     """Each part's α, for the layers that learn them."""
     flat, config, found = flatten_dict(unstack_layers(variables)), network.config, {}
     for layer in layer_addresses(network):
-        mixture = layer.mixture(config)
-        if mixture.learns_weights:
-            weights = part_weights(mixture, layer.select(flat))
-            found[str(layer)] = {part: float(weight) for part, weight in weights.items()}
+        for mixture in layer.mixtures(config).values():
+            if mixture.learns_weights:
+                weights = part_weights(mixture, layer.select(flat))
+                found[str(layer)] = {part: float(weight) for part, weight in weights.items()}
     return found
 
 
@@ -147,10 +153,14 @@ def _weights(network: Network, variables: Variables, batch: Batch) -> dict[Layer
     for layer in layer_addresses(network):
         (attended,) = sown[layer.side][f"layer_{layer.number}"]["attended"]
         inputs = LayerInput(attended.x, real_tokens(batch, layer.side))
-        maps = LayerMaps.of(network.config, layer)
-        bias = maps.position_bias(variables["params"][layer.side], inputs.x.shape[1])
-        with network.config.matmul_precision():
-            weights[layer] = maps.weights(layer.select(flat), bias, inputs)
+        mixtures, by_group = layer.mixtures(network.config), []
+        for group, mixture in mixtures.items():
+            maps = LayerMaps.of_group(network.config, layer, mixture)
+            bias = maps.position_bias(variables["params"][layer.side], inputs.x.shape[1])
+            with network.config.matmul_precision():
+                own_bias = take_heads(bias, group.heads)
+                by_group.append(maps.weights(layer.select(flat), own_bias, inputs))
+        weights[layer] = in_head_order(by_group, [group.heads for group in mixtures])
     return weights
 
 

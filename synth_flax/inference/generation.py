@@ -133,7 +133,7 @@ class Generation:
         config, size, first = self.network.config, PREFILL_CHUNK, tokens.shape[1]
         if config.is_windowed("decoder"):
             # Chunks save no memory until the ring cache is full.
-            first = max(size, config.window + config.sinks)
+            first = max(size, max(config.windows("decoder")) + config.sinks)
         start: tuple[jax.Array, States]
         start = apply(
             tokens[:, :first], valid[:, :first], memory, self._slots(batch), method="prefill"

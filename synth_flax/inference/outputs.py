@@ -39,9 +39,11 @@ def token_scores(network: Network, most: int, variables: Variables, batch: Batch
 
 def _reads_in_chunks(network: Network, length: int) -> bool:
     config = network.config
-    if network.sides != ("decoder",) or length <= max(LONGEST_PASS, config.window + config.sinks):
+    if network.sides != ("decoder",):
         return False
-    mixtures = [config.mixture("decoder", variant) for variant in set(config.variants("decoder"))]
+    if length <= max(LONGEST_PASS, max(config.windows("decoder")) + config.sinks):
+        return False
+    mixtures = config.mixtures("decoder")
     return all(mixture.local_part and mixture.is_tokenwise for mixture in mixtures)
 
 

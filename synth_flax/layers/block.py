@@ -8,11 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from synth_flax.attention.cache import Cache
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.cross_attention import CrossAttention, KeysAndValues, Memory
+from synth_flax.layers.head_groups import LayerCache, caches_in
 from synth_flax.layers.positions import positions_in
 from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.mesh_axes import shard_activations
@@ -73,7 +73,7 @@ def _with_earlier_tokens(
 
 
 class BlockCache(NamedTuple):
-    attention: Cache
+    attention: LayerCache
     convolution: jax.Array | None
 
 
@@ -124,6 +124,7 @@ class Block(nn.Module):
     config: ModelConfig
     side: Side
     variant: str
+    window: int
     slots: int | None = None
     cross_variant: str = "dot_product"
 
@@ -141,7 +142,8 @@ class Block(nn.Module):
             x = shard_activations(x + dropout(self, config.dropout, branch))
             return norm(config, f"{name}_norm")(x) if config.norm_position == "after" else x
 
-        arguments, context = config.attention_arguments(self.side), cache or shared.mask
+        arguments = config.attention_arguments(self.side, self.window)
+        context, counted = (cache, caches_in(cache)[0]) if cache else (shared.mask, shared.mask)
         attention = SynthesizerAttention(self.variant, **arguments, name="attention")
         read, bias = before("attention", x), shared.position_bias
         y, cache, _ = attention.attend(
@@ -152,7 +154,8 @@ class Block(nn.Module):
 
         if shared.memory is not None and parse_variant(self.cross_variant, cross=True):
             cross_attention = CrossAttention(config, self.cross_variant, name="cross_attention")
-            y, positions = before("cross_attention", x), positions_in(context, x.shape[1])
+            positions = positions_in(counted, x.shape[1])
+            y = before("cross_attention", x)
             y, projected = cross_attention(y, shared.memory, projected, deterministic, positions)
             x = add("cross_attention", x, y)
 

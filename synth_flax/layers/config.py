@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import jax
 
@@ -16,15 +16,19 @@ from synth_flax.roles import Role
 from synth_flax.synthesizers.local import DEFAULT_WINDOW
 from synth_flax.synthesizers.registry import (
     NAMED_OPTIONS,
+    HeadGroup,
     Mixing,
     Mixture,
     Options,
     gather_options,
+    head_groups,
     is_tied_to_length,
     parse_variant,
+    variants_by_head,
 )
 
 Side = Literal["encoder", "decoder"]
+Item = TypeVar("Item")
 
 SIZES = {
     "micro": {"width": 64, "num_layers": 2, "num_heads": 4},
@@ -60,7 +64,7 @@ class ModelConfig:
     mixing: Annotated[Mixing, Role.ADAPTABLE] = "learned"
     rank: Annotated[Count, Role.ADAPTABLE] = 8
     factor_size: Annotated[Count | None, Role.ADAPTABLE] = None
-    window: Annotated[Count, Role.ADAPTABLE] = DEFAULT_WINDOW
+    window: Annotated[Count | tuple[Count, ...], Role.ADAPTABLE] = DEFAULT_WINDOW
     sinks: Annotated[Natural, Role.ADAPTABLE] = 0
     options: Annotated[dict[str, str], Role.ADAPTABLE] = dataclasses.field(default_factory=Options)
     query_key_norm: bool = False
@@ -125,8 +129,6 @@ class ModelConfig:
         default("max_target_length", self.max_length)
         if not self.attention:
             raise UserError("model.attention must name a variant")
-        for variant in self.attention + self.encoder_attention + self.decoder_attention:
-            parse_variant(variant)
         if not self.cross_attention:
             raise UserError("model.cross_attention must name a variant, or none")
         for variant in self.cross_attention:
@@ -138,6 +140,7 @@ class ModelConfig:
                 f"model.num_kv_heads {self.num_kv_heads} does not divide "
                 f"model.num_heads {self.num_heads}"
             )
+        self._simplify_lists()
         if self.kernel == "pallas" and self.precision != "default":
             raise UserError(
                 "model.kernel=pallas has only model.precision=default; set model.kernel=auto"
@@ -148,6 +151,19 @@ class ModelConfig:
             raise UserError(
                 "model.rope_low_frequency_factor must be below .rope_high_frequency_factor"
             )
+
+    def _simplify_lists(self) -> None:
+        """Checks the variants, and gives equal layers one spelling so that they compare equal."""
+        for key in ("attention", "encoder_attention", "decoder_attention"):
+            for variant in getattr(self, key):
+                head_groups(variant, self.num_heads, self.num_kv_heads)
+            simplest = tuple("|".join(variants_by_head(name)) for name in getattr(self, key))
+            object.__setattr__(self, key, simplest)
+        if not isinstance(self.window, int):
+            windows = tuple(self.window)
+            if not windows:
+                raise UserError("model.window needs a value")
+            object.__setattr__(self, "window", windows if len(set(windows)) > 1 else windows[0])
 
     def ignores_attention(self, sides: Sequence[Side]) -> bool:
         """Whether each side has a list of its own, so that `attention` reaches no layer."""
@@ -174,8 +190,8 @@ class ModelConfig:
         return self.position_embedding != "learned" and not is_tied
 
     def is_windowed(self, side: Side) -> bool:
-        """Whether every layer is local, so that the cache never fills."""
-        return all(self.mixture(side, variant).local_part for variant in set(self.variants(side)))
+        """Whether every head is local, so that the cache never fills."""
+        return all(mixture.local_part for mixture in self.mixtures(side))
 
     @property
     def rotary(self) -> Rotary | None:
@@ -190,8 +206,8 @@ class ModelConfig:
             return contextlib.nullcontext()
         return jax.default_matmul_precision(self.precision)
 
-    def attention_arguments(self, side: Side) -> dict[str, Any]:
-        """The arguments of `SynthesizerAttention` that all the layers of a stack share."""
+    def attention_arguments(self, side: Side, window: int) -> dict[str, Any]:
+        """The arguments of `SynthesizerAttention` for a layer with this window, but its variant."""
         alike = (
             *("num_heads", "num_kv_heads", "head_dim", "mixing", "options", *NAMED_OPTIONS),
             *("use_bias", "query_key_value_bias", "query_key_norm", "norm_epsilon"),
@@ -199,35 +215,66 @@ class ModelConfig:
         )
         return {name: getattr(self, name) for name in alike} | {
             "max_length": None if self.is_length_free(side) else self.length(side),
+            "window": window,
             "causal": self.is_causal(side),
             "rotary": self.rotary or False,
             "dropout_rate": self.attention_dropout,
         }
 
-    def mixture(self, side: Side, variant: str) -> Mixture:
-        """The module that makes this variant's logits, built outside any network."""
-        layer = SynthesizerAttention(variant, **self.attention_arguments(side), parent=None)
-        return layer.mixture(self.width, self.dtype, parent=None)
+    def mixture(self, side: Side, variant: str, window: int = DEFAULT_WINDOW) -> Mixture:
+        """The module that makes the logits of a layer whose heads all have this variant."""
+        return self._layer(side, variant, window).mixture(self.width, self.dtype)
+
+    def group_mixtures(self, side: Side, variant: str, window: int) -> dict[HeadGroup, Mixture]:
+        """For each group of heads in such a layer, the module that makes its logits."""
+        return self._layer(side, variant, window).mixtures(self.width, self.dtype)
+
+    def mixtures(self, side: Side) -> list[Mixture]:
+        """Those of every group of heads in the stack. Equal layers count once."""
+        kinds = dict.fromkeys(zip(self.variants(side), self.windows(side), strict=True))
+        return [each for kind in kinds for each in self.group_mixtures(side, *kind).values()]
+
+    def _layer(self, side: Side, variant: str, window: int) -> SynthesizerAttention:
+        return SynthesizerAttention(variant, **self.attention_arguments(side, window), parent=None)
 
     def with_options_fixed(self, sides: Sequence[Side]) -> "ModelConfig":
         """Spells out the options whose defaults would otherwise follow a change of length."""
         fixed: dict[str, Any] = {}
         for side in reversed(sides):
-            for variant in set(self.variants(side)):
-                fixed |= self.mixture(side, variant).fixed_options
+            for mixture in self.mixtures(side):
+                fixed |= mixture.fixed_options
+        fixed.pop("window", None)  # It never follows the length, and may differ by layer.
         return dataclasses.replace(self, **{k: v for k, v in fixed.items() if k in NAMED_OPTIONS})
 
     def variants(self, side: Side) -> tuple[str, ...]:
         """The variant of each layer. A list shorter than the stack repeats."""
         own = self.encoder_attention if side == "encoder" else self.decoder_attention
-        depth = self.num_layers if side == "encoder" else self.num_decoder_layers
         key = f"model.{side}_attention" if own else "model.attention"
-        return _for_each_layer(key, own or self.attention, side, depth)
+        return self._for_each_layer(side, key, own or self.attention, "variants")
+
+    def windows(self, side: Side) -> tuple[int, ...]:
+        """The window of each layer, which only its local heads use. A short list repeats."""
+        listed = (self.window,) if isinstance(self.window, int) else self.window
+        return self._for_each_layer(side, "model.window", listed, "windows")
 
     def cross_variants(self) -> tuple[str, ...]:
         """The cross-attention of each decoder layer. A list shorter than the stack repeats."""
-        names, depth = self.cross_attention, self.num_decoder_layers
-        return _for_each_layer("model.cross_attention", names, "decoder", depth)
+        key = "model.cross_attention"
+        return self._for_each_layer("decoder", key, self.cross_attention, "variants")
+
+    def layer_kinds(self, side: Side) -> list[tuple[str, int, str]]:
+        """Each layer's variant, window and cross-attention. Equal neighbours can be scanned."""
+        variants = self.variants(side)
+        crossing = self.cross_variants() if side == "decoder" else ("none",) * len(variants)
+        return list(zip(variants, self.windows(side), crossing, strict=True))
+
+    def _for_each_layer(
+        self, side: Side, key: str, items: tuple[Item, ...], noun: str
+    ) -> tuple[Item, ...]:
+        depth = self.num_layers if side == "encoder" else self.num_decoder_layers
+        if depth % len(items):
+            raise UserError(f"{key} lists {len(items)} {noun} for a {side} of {depth} layers")
+        return items * (depth // len(items))
 
     @property
     def cross_parts(self) -> set[str]:
@@ -238,9 +285,3 @@ class ModelConfig:
     def lacks_length_ratio(self) -> bool:
         """Whether a layer needs the ratio, and it has yet to be measured."""
         return self.length_ratio is None and bool(self.cross_parts - {"dot_product"})
-
-
-def _for_each_layer(key: str, names: tuple[str, ...], side: Side, depth: int) -> tuple[str, ...]:
-    if depth % len(names):
-        raise UserError(f"{key} lists {len(names)} variants for a {side} of {depth} layers")
-    return names * (depth // len(names))

@@ -1,6 +1,6 @@
 """How layers are named in a tree of variables.
 
-A layer is `layer_3`. Scanning stacks neighbours of one variant along a new first axis, under a
+A layer is `layer_3`. Scanning stacks equal neighbours along a new first axis, under a
 name such as `layers_0_to_5`. Any tree that mirrors the variables can be regrouped.
 """
 
@@ -15,10 +15,10 @@ import jax.numpy as jnp
 _NAME = re.compile(r"layer_(\d+)|layers_(\d+)_to_(\d+)")
 
 
-def group_layers(variants: Sequence[object], scan: bool) -> list[range]:
+def group_layers(kinds: Sequence[object], scan: bool) -> list[range]:
     if not scan:
-        return [range(index, index + 1) for index in range(len(variants))]
-    stops = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(variants)))
+        return [range(index, index + 1) for index in range(len(kinds))]
+    stops = list(itertools.accumulate(len(list(run)) for _, run in itertools.groupby(kinds)))
     return [range(start, stop) for start, stop in itertools.pairwise([0, *stops])]
 
 

@@ -1,8 +1,9 @@
 """The self-attention layer, for any variant."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import flax.linen as nn
 import jax
@@ -10,44 +11,37 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from synth_flax.attention.attend import Kernel, attend
-from synth_flax.attention.cache import Cache, attend_to_cache
-from synth_flax.attention.explicit import attention_weights, spell_out
+from synth_flax.attention.attend import Kernel
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
-from synth_flax.attention.operands import mix_values
 from synth_flax.errors import UserError, require_known
 from synth_flax.layers.attention_inputs import check_input, for_pairs, from_first_token, shifted
 from synth_flax.layers.explicit_mesh import on_any_mesh
-from synth_flax.layers.positions import (
-    LEAST_REACH,
-    PositionBias,
-    PositionBiasKind,
-    Rotary,
-    positions_in,
+from synth_flax.layers.head_groups import (
+    Attended,
+    GroupAttention,
+    LayerCache,
+    caches_in,
+    joined,
+    take_heads,
 )
+from synth_flax.layers.positions import LEAST_REACH, PositionBias, PositionBiasKind, Rotary
 from synth_flax.mesh_axes import Axes, Names
 from synth_flax.synthesizers.base import LayerSpec
 from synth_flax.synthesizers.linear import dot_general
 from synth_flax.synthesizers.local import DEFAULT_WINDOW
 from synth_flax.synthesizers.registry import (
+    HeadGroup,
     Mixing,
     Mixture,
     Options,
     gather_options,
+    head_groups,
     is_tied_to_length,
 )
 
 _LEAST = dict.fromkeys(["num_heads", "max_length", "head_dim", "num_kv_heads"], 1)
 _LEAST |= {"rank": 1, "factor_size": 1, "window": 1, "sinks": 0}
-
-
-class Attended(NamedTuple):
-    """`cache` is there if it was asked for, and `weights` if the slow path made them."""
-
-    output: jax.Array
-    cache: Cache | None = None
-    weights: jax.Array | None = None
 
 
 class SynthesizerAttention(nn.Module):
@@ -56,7 +50,8 @@ class SynthesizerAttention(nn.Module):
     Attributes:
       variant: `dot_product`, `dense`, `factorized_dense`, `random`, `fixed_random`,
         `factorized_random`, `local_random`, `local_dense`, `local_gated`, `local_dot_product`, one
-        that you have registered, or several joined by `+`.
+        that you have registered, or several joined by `+`. Names joined by `|` give each head of
+        keys and values its own variant, and a short list repeats.
       num_heads: the number of heads.
       max_length: the longest input. Only variants with weights for each position need it.
       causal: whether later tokens are hidden.
@@ -130,6 +125,7 @@ class SynthesizerAttention(nn.Module):
             raise UserError(
                 f"num_kv_heads {self.num_kv_heads} must divide the {self.num_heads} heads"
             )
+        head_groups(self.variant, self.num_heads, self.num_kv_heads)
         if not 0 <= self.dropout_rate < 1:
             raise UserError(f"dropout_rate must be in [0, 1), not {self.dropout_rate}")
         super().__post_init__()
@@ -163,8 +159,8 @@ class SynthesizerAttention(nn.Module):
         check_input(x, valid=valid, segment_ids=segment_ids)
         if deterministic is None:
             deterministic = not self.has_rng("dropout")
-        lead = None
-        if segment_ids is None and self.mixture(x.shape[2], x.dtype, parent=None).counts_positions:
+        lead, mixtures = None, self.mixtures(x.shape[2], x.dtype).values()
+        if segment_ids is None and any(mixture.counts_positions for mixture in mixtures):
             if valid is not None and self._axes.dividing(1, 1, x.shape[1])[2]:
                 segment_ids = jnp.ones(x.shape[:2], int)  # Moving a split row would gather it.
             else:
@@ -192,10 +188,11 @@ class SynthesizerAttention(nn.Module):
     @on_any_mesh
     def prefill(
         self, x: jax.Array, valid: jax.Array | None = None, slots: int | None = None
-    ) -> tuple[jax.Array, Cache | None]:
+    ) -> tuple[jax.Array, LayerCache | None]:
         """Attends over padded prompts, and also returns the cache that `decode` takes.
 
-        The cache holds `slots` tokens, by default `max_length`. A local layer's never fills.
+        The cache holds `slots` tokens, by default `max_length`. A local layer's never fills. If
+        the heads have several variants, it is a tuple with a cache for each.
         """
         check_input(x, valid=valid)
         if not self.causal:
@@ -204,19 +201,19 @@ class SynthesizerAttention(nn.Module):
         return self.attend(x, Mask(self.causal, valid), lead=lead, slots=slots or 0)[:2]
 
     @on_any_mesh
-    def decode(self, x: jax.Array, cache: Cache) -> tuple[jax.Array, Cache | None]:
+    def decode(self, x: jax.Array, cache: LayerCache) -> tuple[jax.Array, LayerCache | None]:
         """Attends from each row's next token, `[batch, 1, width]`; NaN once the cache is full."""
-        if x.shape[:-1] != (cache.lengths.shape[0], 1):
+        if x.shape[:-1] != (len(caches_in(cache)[0].lengths), 1):
             raise UserError(f"decode takes one token for each row of the cache, not {x.shape}")
         return self.attend(x, cache)[:2]
 
     @on_any_mesh
     def extend(
-        self, x: jax.Array, cache: Cache, valid: jax.Array | None = None
-    ) -> tuple[jax.Array, Cache | None]:
+        self, x: jax.Array, cache: LayerCache, valid: jax.Array | None = None
+    ) -> tuple[jax.Array, LayerCache | None]:
         """`decode` for several padded tokens at once, such as a chunk of a long prompt."""
         check_input(x, valid=valid)
-        if len(x) != len(cache.lengths):
+        if len(x) != len(caches_in(cache)[0].lengths):
             raise UserError(f"extend takes as many rows as the cache has, not {x.shape}")
         valid, lead = from_first_token(valid)
         return self.attend(x, cache, valid=valid, lead=lead)[:2]
@@ -225,7 +222,7 @@ class SynthesizerAttention(nn.Module):
     def attend(
         self,
         x: jax.Array,
-        context: Mask | Cache,
+        context: Mask | LayerCache,
         deterministic: bool = True,
         added: Logits | None = None,
         *,
@@ -240,13 +237,13 @@ class SynthesizerAttention(nn.Module):
         A full pass also fills a cache of `slots`, if given. `valid` goes with a cache. Each row of
         `x` is moved left by its `lead`, as the masks already are, and the results are moved back.
         """
-        batch, length, width = x.shape
+        _, length, width = x.shape
         if length > (self.max_length or length):
             raise UserError(f"the input's length {length} exceeds max_length {self.max_length}")
         self._axes.check()
         x, back = shifted(x, lead, 1), None if lead is None else -lead
-        mixture = self.mixture(width, self.dtype or jnp.result_type(x, float), name="logits")
-        spec = mixture.spec
+        spec = self._spec(width, self.dtype or jnp.result_type(x, float))
+        mixtures = self._bound_mixtures(spec)
         reach = max(self.max_length or length, self.window, LEAST_REACH)
         bias = PositionBias(
             self.position_bias, spec.num_heads, reach, self.causal, name="position_bias"
@@ -254,28 +251,20 @@ class SynthesizerAttention(nn.Module):
         added = bias() + (added or Logits())
         values = spec.head_projection(spec.groups, "value")(x)
 
-        cache = weights = None
-        if isinstance(context, Cache):
-            logits, context = self._next_logits(mixture, x, context, valid)
-            mixed, cache = attend_to_cache(logits + added, values, context, valid)
-        else:
-            mask, inputs = mixture.windowed(context), mixture.checked_input(x, context)
-            logits = self._logits(mixture, inputs, mask) + added
-            is_slow = logits.whole is not None or allowed is not None or keep_weights
-            local = None if is_slow else mixture.local_part
-            keys = length if local is None else local.span + local.sinks
-            dropout = None if deterministic else self._dropout_pattern(length, keys)
-            if is_slow:
-                weights = attention_weights(logits, mask, batch, length, allowed)
-                mixed = mix_values(weights if dropout is None else weights * dropout, values)
+        rotary = Rotary() if self.rotary is True else self.rotary or None
+        dropout, results = functools.partial(self._dropout_pattern, deterministic), []
+        for number, (group, mixture) in enumerate(mixtures.items()):
+            own_heads = functools.partial(take_heads, heads=group.heads)
+            own_added, own_allowed = jax.tree.map(own_heads, (added, allowed))
+            own = GroupAttention(mixture, take_heads(values, group.kv_heads), own_added, rotary)
+            if isinstance(context, Mask):
+                result = own.full_pass(
+                    x, context, dropout, self.kernel, self._axes, slots, own_allowed, keep_weights
+                )
             else:
-                # A prompt is padded on the right, where causality already hides it.
-                seen = mask if slots is None else dataclasses.replace(mask, valid=None)
-                mixed = attend(logits, values, seen, dropout, self.kernel, self._axes)
-            if slots is not None:
-                cache = self._first_cache(mixture, logits, values, inputs, mask, slots)
-        if logits.gate is not None:
-            mixed *= logits.gate
+                result = own.after(caches_in(context)[number], x, valid)
+            results.append(result)
+        mixed, cache, weights = joined(results, [group.heads for group in mixtures])
         output = nn.DenseGeneral(
             width,
             axis=(-2, -1),
@@ -296,11 +285,46 @@ class SynthesizerAttention(nn.Module):
         return Axes(self.batch_axes, self.head_axes, self.sequence_axes)
 
     @nn.nowrap
-    def mixture(self, width: int, dtype: DTypeLike, **placement: Any) -> Mixture:
-        """The module that describes the logits. Not public."""
+    def mixtures(self, width: int, dtype: DTypeLike) -> dict[HeadGroup, Mixture]:
+        """For each group of heads, the module that describes its logits, unbound. Not public."""
+        spec = self._spec(width, dtype)
+        return {group: self._mixture(group, spec, parent=None) for group in self._groups}
+
+    @nn.nowrap
+    def mixture(self, width: int, dtype: DTypeLike) -> Mixture:
+        """`mixtures`, for a layer whose heads all have one variant. Not public."""
+        mixture, *others = self.mixtures(width, dtype).values()
+        if others:
+            raise UserError(
+                f"this needs one variant for all of a layer's heads, not '{self.variant}'"
+            )
+        return mixture
+
+    @property
+    def _groups(self) -> tuple[HeadGroup, ...]:
+        return head_groups(self.variant, self.num_heads, self.num_kv_heads)
+
+    @nn.nowrap
+    def _bound_mixtures(self, spec: LayerSpec) -> dict[HeadGroup, Mixture]:
+        """All groups keep their weights in `logits`, each under the name of its variant."""
+        first, *others = self._groups
+        mixtures = {first: self._mixture(first, spec, name="logits")}
+        for group in others:
+            mixtures[group] = self._mixture(group, spec)
+            nn.share_scope(mixtures[group], mixtures[first])
+        return mixtures
+
+    @nn.nowrap
+    def _mixture(self, group: HeadGroup, spec: LayerSpec, **placement: Any) -> Mixture:
+        kv_heads = spec.num_kv_heads and len(group.kv_heads)
+        own = dataclasses.replace(spec, num_heads=len(group.heads), num_kv_heads=kv_heads)
+        return Mixture(group.variant, self.mixing, own, gather_options(self), **placement)
+
+    @nn.nowrap
+    def _spec(self, width: int, dtype: DTypeLike) -> LayerSpec:
         if self.head_dim is None and width % self.num_heads:
             raise UserError(f"num_heads {self.num_heads} does not divide the width {width}")
-        spec = LayerSpec(
+        return LayerSpec(
             width,
             self.num_heads,
             self.head_dim or width // self.num_heads,
@@ -314,57 +338,9 @@ class SynthesizerAttention(nn.Module):
             dtype=dtype,
             kernel_init=self.kernel_init,
         )
-        return Mixture(self.variant, self.mixing, spec, gather_options(self), **placement)
 
-    @nn.nowrap
-    def _logits(self, mixture: Mixture, x: jax.Array, context: Mask | Cache) -> Logits:
-        rotary = Rotary() if self.rotary is True else self.rotary
-        return rotary(mixture(x), positions_in(context, x.shape[1])) if rotary else mixture(x)
-
-    @nn.nowrap
-    def _next_logits(
-        self, mixture: Mixture, x: jax.Array, cache: Cache, valid: jax.Array | None
-    ) -> tuple[Logits, Cache]:
-        if cache.inputs is None:
-            return self._logits(mixture, x, cache), cache
-        # This variant's tokens depend on one another, so it goes over all of them again.
-        cache, mask = cache.with_inputs(x, valid), Mask(causal=True)
-        assert cache.inputs is not None
-        logits = self._logits(mixture, cache.inputs[:, 0], mask)
-        spelled = Logits(whole=spell_out(logits, mask, cache.slots), gate=logits.gate)
-        rows = cache.positions_of(x.shape[1])[:, None, :, None]
-        return jax.tree.map(lambda y: jnp.take_along_axis(y, rows, 2, mode="clip"), spelled), cache
-
-    @nn.nowrap
-    def _first_cache(
-        self,
-        mixture: Mixture,
-        logits: Logits,
-        values: jax.Array,
-        x: jax.Array,
-        mask: Mask,
-        slots: int,
-    ) -> Cache:
-        if mask.window is None:
-            slots = slots or self.max_length or 0
-        if mask.window is None and slots < x.shape[1]:
-            raise UserError(
-                f"a cache for {x.shape[1]} tokens needs at least as many slots; "
-                "give the layer max_length, or give prefill slots"
-            )
-        if mask.window is None and slots > (self.max_length or slots):
-            raise UserError(f"a cache of {slots} slots exceeds max_length {self.max_length}")
-        if mixture.is_tokenwise:
-            return Cache.of_prompt(logits.token_keys, values, mask, slots)
-        if mask.window is not None:
-            raise UserError(
-                f"'{self.variant}' cannot decode: its logits depend on other tokens, which a "
-                "local layer's cache does not keep"
-            )
-        return Cache.of_prompt((), values, mask, slots, inputs=x[:, None])
-
-    def _dropout_pattern(self, queries: int, keys: int) -> jax.Array | None:
-        if self.dropout_rate == 0:
+    def _dropout_pattern(self, deterministic: bool, shape: tuple[int, ...]) -> jax.Array | None:
+        if deterministic or self.dropout_rate == 0:
             return None
-        keep, shape = 1 - self.dropout_rate, (self.num_heads, queries, keys)
+        keep = 1 - self.dropout_rate
         return jax.random.bernoulli(self.make_rng("dropout"), keep, shape) / jnp.float32(keep)

@@ -12,6 +12,7 @@ from synth_flax.errors import UserError
 from synth_flax.layers.block import SOWN, Block, BlockState, SharedInputs, dropout, norm
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.cross_attention import Memory
+from synth_flax.layers.head_groups import caches_in
 from synth_flax.layers.layer_groups import group_layers, group_name
 from synth_flax.layers.positions import LEAST_REACH, PositionBias, positions_in, sinusoids
 from synth_flax.mesh_axes import shard_activations
@@ -90,14 +91,14 @@ class Stack(nn.Module):
         """
         config, length = self.config, x_BxLxW.shape[1]
         x = x_BxLxW + self._position_embeddings(
-            length, states[0].cache.attention if states else mask
+            length, caches_in(states[0].cache.attention)[0] if states else mask
         )
         if config.norm_position == "after":
             x = norm(config, "norm")(x)
         x = shard_activations(dropout(self, config.dropout, x.astype(config.dtype)))
         # One bias serves every layer, as in T5.
         usual = config.training_length if config.is_length_free(self.side) else config.length
-        reach = max(usual(self.side), length, config.window, LEAST_REACH)
+        reach = max(usual(self.side), length, *config.windows(self.side), LEAST_REACH)
         bias = PositionBias(
             config.position_bias, config.num_heads, reach, mask.causal, name="position_bias"
         )
@@ -118,14 +119,12 @@ class Stack(nn.Module):
     def _blocks(
         self, x: jax.Array, shared: SharedInputs, states: States | None, slots: int | None
     ) -> tuple[jax.Array, States]:
-        config, variants, new_states = self.config, self.config.variants(self.side), []
-        crossing = config.cross_variants() if self.side == "decoder" else ("none",) * len(variants)
-        kinds = list(zip(variants, crossing, strict=True))
+        config, kinds, new_states = self.config, self.config.layer_kinds(self.side), []
         for layers in group_layers(kinds, config.scan):
-            scanned, (variant, cross_variant) = len(layers) > 1, kinds[layers[0]]
+            scanned, (variant, window, cross_variant) = len(layers) > 1, kinds[layers[0]]
             block_class = nn.remat(Block, prevent_cse=not scanned) if config.remat else Block
             block = block_class(
-                config, self.side, variant, slots, cross_variant, name=group_name(layers)
+                config, self.side, variant, window, slots, cross_variant, name=group_name(layers)
             )
             if scanned:
                 x, _ = nn.scan(

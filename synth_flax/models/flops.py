@@ -20,7 +20,7 @@ FLOPS_PER_FORWARD_MULTIPLY_ADD = 6
 
 
 def attention_flops(mixture: Mixture, batch: int, length: int) -> int:
-    """One self-attention layer, forward and backward."""
+    """One group of heads in a self-attention layer, forward and backward."""
     spec, tokens = mixture.spec, batch * length
     projections = (1 + spec.groups / spec.num_heads) * spec.width * spec.head_dim
     mixed = _pairs(mixture.local_part, length, spec.causal)
@@ -53,8 +53,9 @@ def training_flops(network: Network, batch: int, source_length: int, target_leng
             sides = ("decoder",)
     for side in sides:
         length = target_length if side == "decoder" else source_length
-        for variant in config.variants(side):
-            attention += attention_flops(config.mixture(side, variant), batch, length)
+        for variant, window, _ in config.layer_kinds(side):
+            for mixture in config.group_mixtures(side, variant, window).values():
+                attention += attention_flops(mixture, batch, length)
             products += length * _feed_forward(config)
     products += target_length * config.width * (network.num_classes or network.vocab_size)
     return attention + FLOPS_PER_FORWARD_MULTIPLY_ADD * batch * products

@@ -12,7 +12,7 @@ from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.layers.layer_groups import is_stacked, unstacked_paths
 from synth_flax.models.networks import Network
 from synth_flax.synthesizers.base import TABLE
-from synth_flax.synthesizers.registry import Mixture
+from synth_flax.synthesizers.registry import HeadGroup, Mixture
 
 Path = tuple[str, ...]
 Leaf = TypeVar("Leaf")
@@ -83,15 +83,22 @@ class LayerAddress(NamedTuple):
     def variant(self, config: ModelConfig) -> str:
         return config.variants(self.side)[self.number]
 
+    def window(self, config: ModelConfig) -> int:
+        return config.windows(self.side)[self.number]
+
+    def mixtures(self, config: ModelConfig) -> dict[HeadGroup, Mixture]:
+        return config.group_mixtures(self.side, self.variant(config), self.window(config))
+
     def mixture(self, config: ModelConfig) -> Mixture:
-        return config.mixture(self.side, self.variant(config))
+        """For a layer whose heads all have one variant."""
+        return config.mixture(self.side, self.variant(config), self.window(config))
 
     @property
     def logits_path(self) -> Path:
         return (self.side, f"layer_{self.number}", "attention", "logits")
 
     def select(self, flat: Mapping[Path, Leaf]) -> dict[Path, Leaf]:
-        """From a network's flat, unstacked variables, those of this layer's `Mixture`."""
+        """From a network's flat, unstacked variables, those of this layer's mixtures."""
         return select(self.logits_path, flat)
 
     def place(self, own: Mapping[Path, Leaf]) -> dict[Path, Leaf]:

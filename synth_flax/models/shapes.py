@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from synth_flax.layers.head_groups import caches_in
 from synth_flax.models.networks import Network, Variables
 
 
@@ -36,8 +37,8 @@ def cache_bytes_by_layer(network: Network, length: int | None = None) -> list[in
     network, token = unscanned(network), jnp.ones((1, 1), jnp.int32)
     prefill = functools.partial(network.apply, slots=length, method="prefill")
     _, states = jax.eval_shape(prefill, variable_shapes(network), token, token > 0)
-    caches = (dataclasses.replace(state.cache.attention, lengths=None) for state in states)
-    return list(map(size_in_bytes, caches))
+    layers = (caches_in(state.cache.attention) for state in states)
+    return [size_in_bytes([dataclasses.replace(x, lengths=None) for x in own]) for own in layers]
 
 
 def size_in_bytes(tree: object) -> int:

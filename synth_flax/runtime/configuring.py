@@ -21,7 +21,7 @@ from synth_flax.roles import Role
 from synth_flax.runtime.records import saved_config
 from synth_flax.storage.checkpoints import Checkpoint, latest_checkpoint
 from synth_flax.storage.saved import SavedModel
-from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS, parse_variant
+from synth_flax.synthesizers.registry import BUILT_IN, VARIANTS, variant_parts
 
 
 def read_config(
@@ -88,7 +88,7 @@ def _weights_fit(trained: Config, asked: Config) -> bool:
         return True
     # For a built-in variant, equal shapes mean equal weights. We cannot know that of a plugin's.
     parts = {
-        part for side in grown for name in model.variants(side) for part in parse_variant(name)
+        part for side in grown for name in model.variants(side) for part in variant_parts(name)
     }
     before, after = (variable_shapes(unscanned(each.network(2, 2))) for each in (trained, asked))
     return before == after and all(VARIANTS[part] in BUILT_IN for part in parts)

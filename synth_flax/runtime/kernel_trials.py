@@ -30,18 +30,29 @@ FEWEST_QUERIES = 16
 
 def trials_for(config: Config) -> list["Trial"]:
     """For each of the config's variants, the inputs that it will meet."""
-    teachers = ["dot_product"] if config.distill.teacher else []
     model, trials = config.model, []
     for side in config.architecture.sides:
-        for variant in dict.fromkeys([*model.variants(side), *teachers]):
-            local = model.mixture(side, variant).local_part
+        teacher = model.mixture(side, "dot_product", model.windows(side)[0])
+        teachers = [teacher] if config.distill.teacher else []
+        for mixture in [*model.mixtures(side), *teachers]:
+            local = mixture.local_part
             length = _shortened(model.training_length(side), local.window if local else 0)
             # A decoder needs no mask for padding on the right, except in a prompt.
             inputs: list[tuple[Rows, int]] = [("packed", length)] if config.data.packing else []
             inputs.append(("full" if side == "decoder" else "padded", length))
             inputs += [("padded", shorter) for shorter in _shorter_lengths(model.length(side))]
-            trials += [Trial(model, side, variant, *each) for each in dict.fromkeys(inputs)]
-    return trials
+            # A group of heads meets the kernels as a layer with only those heads would.
+            own = dataclasses.replace(
+                model,
+                attention=(mixture.variant,),
+                encoder_attention=(),
+                decoder_attention=(),
+                num_heads=mixture.spec.num_heads,
+                num_kv_heads=mixture.spec.num_kv_heads,
+                window=mixture.options["window"],
+            )
+            trials += [Trial(own, side, mixture.variant, *each) for each in inputs]
+    return list(dict.fromkeys(trials))
 
 
 def _shortened(length: int, window: int) -> int:
@@ -69,6 +80,10 @@ class Trial:
     variant: str
     rows: Rows
     length: int
+
+    @property
+    def window(self) -> int:
+        return self.model.windows(self.side)[0]
 
     def __str__(self) -> str:
         return f"{self.rows} rows of {self.length:,} tokens"
@@ -123,14 +138,14 @@ class Trial:
             return jax.jit(both_passes).lower(*self._shapes(dtype), *self._valid_and_segments())
 
     def _mixture(self, dtype: str) -> Mixture:
-        mixture = self.model.mixture(self.side, self.variant)
+        mixture = self.model.mixture(self.side, self.variant, self.window)
         spec = dataclasses.replace(mixture.spec, length_limit=self.length, dtype=dtype)
         return mixture.clone(spec=spec)
 
     def _shapes(self, dtype: str) -> tuple[Any, ...]:
         """The shapes of the logits, the values and the output."""
         mixture = self._mixture(dtype)
-        spec, reach = mixture.spec, max(self.length, self.model.window, LEAST_REACH)
+        spec, reach = mixture.spec, max(self.length, self.window, LEAST_REACH)
         bias = PositionBias(self.model.position_bias, spec.num_heads, reach, spec.causal)
 
         def logits(x: jax.Array) -> Any:

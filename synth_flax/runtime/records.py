@@ -16,7 +16,7 @@ from synth_flax.pretrained.hub import absolute_model
 from synth_flax.roles import Role
 from synth_flax.storage.checkpoints import Checkpoint
 from synth_flax.storage.saved import SavedModel, Unreadable
-from synth_flax.synthesizers.registry import registered_options
+from synth_flax.synthesizers.registry import registered_options, variant_parts
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.tasks.registry import task_names
 
@@ -50,7 +50,7 @@ def model_record(config: Config, vocabulary: Vocabulary, lineage: dict[str, Any]
     """All that it takes to open a model, besides its variables."""
     model = config.model
     names = model.attention + model.encoder_attention + model.decoder_attention
-    variants = {part.strip() for name in names for part in name.split("+")}
+    variants = {part for name in names for part in variant_parts(name)}
     plugins = plugins_among(sorted(variants), task_names(config.task))
     return {
         "config": nest(flat_record(config)),

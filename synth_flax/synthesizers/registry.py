@@ -6,7 +6,7 @@ import operator
 import re
 import typing
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -97,8 +97,53 @@ def parse_variant(variant: str, cross: bool = False) -> tuple[str, ...]:
     return ()
 
 
+def variants_by_head(variant: str) -> tuple[str, ...]:
+    """The shortest list that repeats to give a name such as `dot_product|local_gated`."""
+    names = tuple(name.strip() for name in variant.split("|"))
+    for name in names:
+        if len(parse_variant(name)) > 1 and len(set(names)) > 1:
+            raise UserError(
+                f"the attention variant '{variant}' gives some heads the mixture '{name}', but "
+                "only a whole layer can be a mixture"
+            )
+    pieces = (names[:size] for size in range(1, len(names) + 1))
+    return next(piece for piece in pieces if piece * (len(names) // len(piece)) == names)
+
+
+def variant_parts(variant: str) -> tuple[str, ...]:
+    """Each registered name in a layer's variant, whether they are joined by `+` or by `|`."""
+    names = dict.fromkeys(variants_by_head(variant))
+    return tuple(part for name in names for part in parse_variant(name))
+
+
 def is_tied_to_length(variant: str) -> bool:
-    return any(VARIANTS[part].tied_to_length for part in parse_variant(variant))
+    return any(VARIANTS[part].tied_to_length for part in variant_parts(variant))
+
+
+class HeadGroup(NamedTuple):
+    """The heads of a layer that share a variant: those of queries, and those of keys and values."""
+
+    variant: str
+    heads: tuple[int, ...]
+    kv_heads: tuple[int, ...]
+
+
+def head_groups(variant: str, num_heads: int, num_kv_heads: int | None) -> tuple[HeadGroup, ...]:
+    """A layer's groups, in the order of their first heads. A plain variant has one."""
+    names, count = variants_by_head(variant), num_kv_heads or num_heads
+    listed = variant.count("|") + 1
+    if count % listed:
+        raise UserError(
+            f"the attention variant '{variant}' lists {listed} variants, which does not divide a "
+            f"layer's {count} heads of keys and values"
+        )
+
+    def group(name: str) -> HeadGroup:
+        kv_heads = tuple(head for head in range(count) if names[head % len(names)] == name)
+        heads = tuple(head for head in range(num_heads) if head * count // num_heads in kv_heads)
+        return HeadGroup(name, heads, kv_heads)
+
+    return tuple(map(group, dict.fromkeys(names)))
 
 
 def gather_options(owner: Any, prefix: str = "") -> Options:

@@ -68,7 +68,8 @@ def check(config: Config, with_plan: bool) -> list[Finding]:
 
 def _other_variants(config: Config, used: set[str]) -> list[Trial]:
     """One trial for each variant that the config lacks, with a window that suits any of them."""
-    first = trials_for(config.with_model(window=min(config.model.window, DEFAULT_WINDOW)))[0]
+    window = min(*config.model.windows(config.architecture.sides[0]), DEFAULT_WINDOW)
+    first = trials_for(config.with_model(window=window))[0]
     return [dataclasses.replace(first, variant=name) for name in VARIANTS if name not in used]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -18,65 +18,17 @@ from synth_flax.models.parameters import LayerAddress, Path, layer_addresses, pl
 from synth_flax.models.shapes import unscanned, variable_shapes
 from synth_flax.synthesizers.base import resize_rows
 from synth_flax.synthesizers.registry import Mixture, option_key
+from synth_flax.transfer.heads import Overlap, overlaps, weights_by_head
+from synth_flax.transfer.mixtures import (
+    at_own_length,
+    inherited_parts,
+    inherited_paths,
+    regroup,
+    remix,
+)
 
-# One layer's `Mixture`, by paths such as `("params", "random", "table")`.
-Flat = dict[Path, jax.Array]
-
-MIXING = ("params", "mixing")
 # What a change of variant, position bias or head may add or drop.
 _REPLACEABLE = {"logits", "position_bias", "head", "cross_attention", "cross_attention_norm"}
-
-
-def part_weights(mixture: Mixture, variables: Flat) -> dict[str, jax.Array | float]:
-    """Each part's α."""
-    if not mixture.learns_weights:
-        return dict.fromkeys(mixture.parts, 1.0)
-    return dict(zip(mixture.parts, jax.nn.softmax(variables[MIXING]), strict=True))
-
-
-def keeps_all_parts(before: Mixture, after: Mixture) -> bool:
-    """Whether the layer can keep its outputs. It cannot if it gains or loses its window."""
-    same_reach = (before.local_part is None) == (after.local_part is None)
-    return same_reach and before.parts.keys() <= after.parts.keys()
-
-
-def inherited_parts(before: Mixture, after: Mixture) -> dict[str, str]:
-    """For each part that starts from trained weights, the part that had them."""
-    gone = [name for name in before.parts if name not in after.parts]
-    heirs = {
-        new: old
-        for new, part in after.parts.items()
-        for old in gone
-        if old in part.takes_weights_of
-    }
-    return heirs | {name: name for name in after.parts if name in before.parts}
-
-
-def scale_parts(
-    mixture: Mixture, variables: Flat, factors: Mapping[str, jax.Array | float]
-) -> Flat:
-    """Multiplies the logits of each named part by its factor."""
-    for name, factor in factors.items():
-        linear_in = mixture.parts[name].linear_in()
-        if not linear_in and not (isinstance(factor, float) and factor == 1):
-            raise UserError(
-                f"the variant '{name}' cannot join or leave a trained mixture, as its logits "
-                "cannot be scaled; give it a method linear_in"
-            )
-        roots = [(*mixture.path_of(name), weight) for weight in linear_in]
-        scaled = [path for path in variables for root in roots if path[1 : 1 + len(root)] == root]
-        variables = variables | {path: variables[path] * factor for path in scaled}
-    return variables
-
-
-def remix(old: Flat, new: Flat, before: Mixture, after: Mixture) -> Flat:
-    """`new` has the kept parts' weights already. If all are kept, the others start at zero."""
-    if not before.parts:  # A block that gains cross-attention starts by adding nothing.
-        return {path: array * (path[1] != "output") for path, array in new.items()}
-    was, now = part_weights(before, old), part_weights(after, new)
-    factors = {heir: was[name] / now[heir] for heir, name in inherited_parts(before, after).items()}
-    silenced = dict.fromkeys(after.parts, 0.0) if keeps_all_parts(before, after) else {}
-    return scale_parts(after, new, {**silenced, **factors})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +43,7 @@ class Transfer:
         for layer in layer_addresses(self.after):
             if self._source_layer(layer) not in layer_addresses(self.before):
                 raise UserError(f"the saved model has no layer {layer}")
+        for layer in layer_addresses(self.after):
             self._check_options(layer)
         for path in self.new:
             if not _REPLACEABLE & set(path):
@@ -100,8 +53,7 @@ class Transfer:
             headless = self.after.num_classes and (path[1] == "decoder" or path[-1] == "outputs")
             if not (headless or _REPLACEABLE & set(path)):
                 raise UserError(f"the new model has no place for {_name(path)}")
-        for path in self.resized:
-            was = self._old[self._sources[path]]
+        for path, was in self._resized.items():
             if not {"logits", "positions"} & set(path):
                 raise UserError(f"{_name(path)} was {was} and is now {self._new[path]}")
             # A variant that cannot be resized says so now.
@@ -109,28 +61,30 @@ class Transfer:
 
     @property
     def new(self) -> list[Path]:
-        return [path for path in self._new if path not in self._sources]
+        """The arrays that start afresh, in all of their heads or in some."""
+        return [path for path in self._new if None in self._origins[path]]
 
     @property
     def dropped(self) -> list[Path]:
-        return sorted(self._old.keys() - self._sources.values())
+        used = set().union(*self._origins.values())
+        return sorted(path for path in self._old if path not in used)
 
     @property
     def resized(self) -> list[Path]:
-        return [path for path, old in self._sources.items() if self._old[old] != self._new[path]]
+        return list(self._resized)
 
     @property
     def untrained(self) -> list[Path]:
         """The arrays that are new, or that have grown new positions."""
-        sizes = {path: (self._old[self._sources[path]], self._new[path]) for path in self.resized}
+        sizes = {path: (was, self._new[path]) for path, was in self._resized.items()}
         return self.new + [path for path in sizes if any(map(operator.lt, *sizes[path]))]
 
     @property
     def changes_nothing(self) -> bool:
-        return self._old == self._new and not (self.new or self._remixed)
+        return self._old == self._new and not (self.new or self._remixed or self._regrouped)
 
     def mixtures(self, layer: LayerAddress) -> tuple[Mixture, Mixture]:
-        """How a layer of the new network made its logits before, and how it does now."""
+        """How a layer with one group of heads made its logits before, and how it does now."""
         before = self._source_layer(layer).mixture(self.before.config)
         return before, layer.mixture(self.after.config)
 
@@ -141,10 +95,13 @@ class Transfer:
         for root, mixtures in self._remixed.items():
             own_before = select((self._source_side(root[0]), *root[1:]), was)
             now |= place(root, remix(own_before, select(root, now), *mixtures))
+        for layer, pieces in self._regrouped.items():
+            own_before = self._source_layer(layer).select(was)
+            now |= layer.place(regroup(own_before, layer.select(now), pieces))
         return unflatten_dict(now)
 
     def report(self) -> Iterator[str]:
-        yield f"loaded {len(self._sources)} arrays"
+        yield f"loaded {len(self._new) - len(self.new)} arrays"
         lists = {"resized": self.resized, "new": self.new, "dropped": self.dropped}
         yield from (f"{label}: {summarise(paths)}" for label, paths in lists.items() if paths)
 
@@ -157,9 +114,27 @@ class Transfer:
         return _shapes(self.after)
 
     @functools.cached_property
+    def _overlaps(self) -> dict[LayerAddress, list[Overlap]]:
+        before, after = self.before.config, self.after.config
+        return {
+            layer: overlaps(self._source_layer(layer).mixtures(before), layer.mixtures(after))
+            for layer in layer_addresses(self.after)
+        }
+
+    @functools.cached_property
+    def _regrouped(self) -> dict[LayerAddress, list[Overlap]]:
+        """The layers that change, and that have several groups of heads before or after."""
+        return {
+            layer: pieces
+            for layer, pieces in self._overlaps.items()
+            if len(pieces) > 1 and any(piece.old != piece.new for piece in pieces)
+        }
+
+    @functools.cached_property
     def _remixed(self) -> dict[Path, tuple[Mixture, Mixture]]:
         """Each mixture whose parts or mixing change, before and after, by its module's path."""
-        found = {layer.logits_path: self.mixtures(layer) for layer in layer_addresses(self.after)}
+        whole = (layer for layer, pieces in self._overlaps.items() if len(pieces) == 1)
+        found = {layer.logits_path: self.mixtures(layer) for layer in whole}
         before, after = self.before.config, self.after.config
         crossing = after.cross_variants() if len(self.after.sides) == 2 else ()
         for number, variant in enumerate(crossing):
@@ -174,8 +149,9 @@ class Transfer:
 
     @functools.cached_property
     def _sources(self) -> dict[Path, Path]:
-        """For each new path that is loaded, its old one."""
+        """For each new path that is loaded with all its heads in place, its old one."""
         stale = {("params", *root, "mixing") for root in self._remixed}
+        stale |= {path for x in self._regrouped for path in x.place(x.select(self._new))}
         sources = {path: (path[0], self._source_side(path[1]), *path[2:]) for path in self._new}
         for root, mixtures in self._remixed.items():
             inherited, at = inherited_parts(*mixtures), 1 + len(root)
@@ -189,6 +165,29 @@ class Transfer:
             and path not in stale
             and not (self.new_head and path[1] == "head")
         }
+
+    @functools.cached_property
+    def _origins(self) -> dict[Path, set[Path | None]]:
+        """For each new path, the old ones that its heads come from. None is for fresh heads."""
+        moved: dict[Path, set[Path | None]] = collections.defaultdict(set)
+        for layer, pieces in self._regrouped.items():
+            root = self._source_layer(layer).logits_path
+            for piece in pieces:
+                inherited = inherited_paths(piece.before, piece.after)
+                for path, own in layer.place({x: x for x in weights_by_head(piece.after)}).items():
+                    source = inherited.get(own)
+                    moved[path].add(source and (source[0], *root, *source[1:]))
+        return {path: moved.get(path, {self._sources.get(path)}) for path in self._new}
+
+    @functools.cached_property
+    def _resized(self) -> dict[Path, tuple[int, ...]]:
+        """The old shape of each array whose shape changes, other than by regrouping its heads."""
+        shapes = {}
+        for path, origins in self._origins.items():
+            for source in filter(None, origins):
+                was = self._old[source]
+                shapes[path] = was if path in self._sources else (*self._new[path][:1], *was[1:])
+        return {path: was for path, was in shapes.items() if was != self._new[path]}
 
     def _source_side(self, name: str) -> str:
         """A language model's stack becomes a classifier's encoder."""
@@ -204,17 +203,19 @@ class Transfer:
         if path[-1] == "positions" and "logits" not in path:
             return resize_rows(array, 0, shape[0])
         layer = next(layer for layer in layer_addresses(self.after) if layer.select({path: None}))
-        part, *inside = path[5:]
-        return layer.mixture(self.after.config).parts[part].resize("/".join(inside), array, shape)
+        mixtures = layer.mixtures(self.after.config).values()
+        mixture = next(each for each in mixtures if path[5] in each.names)
+        return at_own_length(mixture, (path[0], *path[5:]), array, shape)
 
     def _check_options(self, layer: LayerAddress) -> None:
         """Refuses a changed option that trained weights depend on, even if their shapes fit."""
-        before, after = (mixture.parts for mixture in self.mixtures(layer))
-        for name in before.keys() & after.keys():
-            was, now = before[name].fixed_options(), after[name].fixed_options()
-            for option in (option for option in was if was[option] != now[option]):
-                key = f"model.{option_key(type(after[name]), option)}"
-                raise UserError(f"in {layer}, {key} was {was[option]} and is now {now[option]}")
+        for piece in self._overlaps[layer]:
+            before, after = piece.before.parts, piece.after.parts
+            for name in before.keys() & after.keys():
+                was, now = before[name].fixed_options(), after[name].fixed_options()
+                for option in (option for option in was if was[option] != now[option]):
+                    key = f"model.{option_key(type(after[name]), option)}"
+                    raise UserError(f"in {layer}, {key} was {was[option]} and is now {now[option]}")
 
 
 def summarise(paths: Collection[Path]) -> str:

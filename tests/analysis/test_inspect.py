@@ -38,7 +38,8 @@ def test_the_maps_times_the_values_give_what_the_fast_paths_compute():
         num_layers=2,
         max_length=10,
         encoder_attention=("fixed_random+factorized_random", "factorized_dense"),
-        decoder_attention=("random", "dense+dot_product"),
+        decoder_attention=("random|local_dense", "dense+dot_product"),
+        window=(3, 4),
         position_bias="relative",
     )
     network = EncoderDecoder(config, 20)

@@ -146,7 +146,8 @@ def dropout_rngs():
 def dropout_pattern(layer, length):
     span = layer.window if layer.causal else 2 * layer.window - 1
     keys = span + layer.sinks if reference.is_windowed(layer) else length
-    return layer.apply({}, length, keys, rngs=dropout_rngs(), method="_dropout_pattern")
+    shape = layer.num_heads, length, keys
+    return layer.apply({}, False, shape, rngs=dropout_rngs(), method="_dropout_pattern")
 
 
 def cotangent(shape):

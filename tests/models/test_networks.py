@@ -32,6 +32,15 @@ WRITERS = {
         ),
         VOCAB,
     ),
+    "mixed_heads": Decoder(
+        small(
+            attention=("local_gated|dot_product", "random|local_dot_product"),
+            window=(2, 3),
+            sinks=1,
+            position_bias="relative",
+        ),
+        VOCAB,
+    ),
     "encoder_decoder": EncoderDecoder(
         small(
             encoder_attention=("factorized_random",),

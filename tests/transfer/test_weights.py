@@ -171,3 +171,34 @@ def test_cross_attention_that_loses_a_part_keeps_the_other_at_its_strength():
     was, now = (jax.nn.softmax(own["mixing"])[0] * own["random"]["table"] for own in (old, new))
     np.testing.assert_allclose(now, was, atol=1e-6)
     np.testing.assert_array_equal(new["dense"]["table"], fresh["dense"]["table"])
+
+
+def test_regrouped_heads_keep_their_weights_there_and_back():
+    keys = {"num_heads": 6, "num_kv_heads": 3, "head_dim": 4, "window": 9, "query_key_norm": True}
+    whole = network("dot_product", **keys)
+    mixed = network("dot_product|local_dot_product|dot_product", **keys)
+    old, new = moved(whole, mixed)
+    # This window hides nothing.
+    np.testing.assert_allclose(outputs(mixed, new), outputs(whole, old), atol=1e-4)
+    back = Transfer(mixed, whole)
+    assert not (back.new or back.dropped or back.resized or back.changes_nothing)
+    jax.tree.map(np.testing.assert_array_equal, back(new, drawn(whole, 2)), old)
+
+
+def test_heads_that_change_their_variant_start_afresh_and_the_others_are_resized():
+    before, after = network("random+dense"), network("local_dense|random", context_length=12)
+    old, new = map(named_leaves, moved(before, after))
+    transfer, root = Transfer(before, after), "params/decoder/layer_0/attention/logits"
+    assert {path[5] for path in transfer.new} == {"local_dense"}
+    assert {path[5] for path in transfer.dropped} == {"dense", "mixing"}
+    assert [path[-1] for path in transfer.resized] == ["table", "positions"]
+    alpha = jax.nn.softmax(old[f"{root}/mixing"])[0]
+    kept = new[f"{root}/random/table"][:, :9, :9]
+    np.testing.assert_allclose(kept, alpha * old[f"{root}/random/table"][1:], atol=1e-6)
+
+
+def test_a_weight_with_some_fresh_heads_counts_as_untrained():
+    transfer = Transfer(network("random|local_random"), network("random"))
+    assert [path[5:] for path in transfer.untrained] == [("random", "table")]
+    with pytest.raises(UserError, match=r"model\.window was 3 and is now 5"):
+        Transfer(network("local_random"), network("random|local_random", window=5))
