@@ -159,7 +159,7 @@ class ModelConfig:
                 head_groups(variant, self.num_heads, self.num_kv_heads)
             simplest = tuple("|".join(variants_by_head(name)) for name in getattr(self, key))
             object.__setattr__(self, key, simplest)
-        if not isinstance(self.window, int):
+        if isinstance(self.window, Sequence):
             windows = tuple(self.window)
             if not windows:
                 raise UserError("model.window needs a value")
@@ -254,7 +254,7 @@ class ModelConfig:
 
     def windows(self, side: Side) -> tuple[int, ...]:
         """The window of each layer, which only its local heads use. A short list repeats."""
-        listed = (self.window,) if isinstance(self.window, int) else self.window
+        listed = self.window if isinstance(self.window, tuple) else (self.window,)
         return self._for_each_layer(side, "model.window", listed, "windows")
 
     def cross_variants(self) -> tuple[str, ...]:

@@ -43,8 +43,10 @@ def scale_parts(
 ) -> Flat:
     """Multiplies the logits of each named part by its factor."""
     for name, factor in factors.items():
+        if isinstance(factor, float) and factor == 1:
+            continue
         linear_in = mixture.parts[name].linear_in()
-        if not linear_in and not (isinstance(factor, float) and factor == 1):
+        if not linear_in:
             raise UserError(
                 f"the variant '{name}' cannot join or leave a trained mixture, as its logits "
                 "cannot be scaled; give it a method linear_in"
