@@ -2,15 +2,12 @@
 
 import base64
 import importlib
-import json
 import os
-import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax
 import numpy as np
-import yaml
 from etils import epath
 from jax.experimental import multihost_utils
 
@@ -19,13 +16,12 @@ from synth_flax.config.resolving import LENGTH_KEYS
 from synth_flax.config.yaml_files import nest, override_layer
 from synth_flax.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from synth_flax.errors import UserError, require_known
+from synth_flax.inference.model_card import model_card
 from synth_flax.layers.layer_groups import unstack_layers
 from synth_flax.models.networks import Variables
-from synth_flax.models.parameters import count_parameters
 from synth_flax.parallel.agreement import failing_together
 from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.pretrained import sentence_transformers, writing
-from synth_flax.progress import printable
 from synth_flax.roles import Role
 from synth_flax.runtime.records import changes_from, inherited_lineage, model_record
 from synth_flax.runtime.restoring import digest_of_model
@@ -40,7 +36,6 @@ if TYPE_CHECKING:
     from synth_flax.inference.trained_model import TrainedModel
 
 Format = Literal["synth_flax", "transformers"]
-Facts = dict[str, object]
 _FILES = {
     "synth_flax": EXPORT_FILES,
     "transformers": (*writing.FILES, *writing.CODE, *sentence_transformers.WRITTEN, CARD),
@@ -72,13 +67,17 @@ def save_model(
         if is_lead_host():
             with files.whole_folder(_free_folder(out, overwrite, format)) as partial:
                 scores = _conversion_scores(trained) if is_unchanged else {}
-                _write(trained, partial, variables, format, _facts(trained) | scores)
+                _write(trained, partial, variables, format, scores)
                 # Something may have been put there in the meantime.
                 _free_folder(out, overwrite, format)
 
 
 def _write(
-    trained: "TrainedModel", folder: epath.Path, variables: Variables, format: Format, facts: Facts
+    trained: "TrainedModel",
+    folder: epath.Path,
+    variables: Variables,
+    format: Format,
+    scores: dict[str, Any],
 ) -> None:
     config, vocabulary = trained.config, Vocabulary(trained.tokenizer, trained.labels)
     lineage = inherited_lineage(trained._saved)
@@ -87,8 +86,7 @@ def _write(
         writing.write_transformers(folder, trained.network, variables, *vocabulary, decode, is_chat)
         sentence_transformers.write_files(folder, lineage, config.model.width)
         has_code = any((folder / name).exists() for name in writing.CODE)
-        card = _card(trained, format, facts) + _WITH_CODE * has_code
-        (folder / CARD).write_bytes(card.encode())
+        (folder / CARD).write_bytes(model_card(trained, format, scores, has_code).encode())
         return
     config = config.without_adapters().with_model(scan=False)
     record = model_record(config, vocabulary, {"base_model": None} | lineage)
@@ -97,7 +95,7 @@ def _write(
     record["packed_documents"] = False
     record["config"] = nest(without(keys_of(config), Role.LOCAL | Role.MACHINE))
     record["step"] = trained.step
-    write_export(folder, record, unstack_layers(variables), _card(trained, format, facts))
+    write_export(folder, record, unstack_layers(variables), model_card(trained, format, scores))
 
 
 def _without_paths(tokenizer: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +136,7 @@ def _check_variables(variables: Variables, own: Variables) -> None:
             )
 
 
-def _conversion_scores(trained: "TrainedModel") -> Facts:
+def _conversion_scores(trained: "TrainedModel") -> dict[str, Any]:
     """What `convert` measured, unless the weights or the architecture have changed since."""
     saved = trained._saved
     if (
@@ -149,81 +147,4 @@ def _conversion_scores(trained: "TrainedModel") -> Facts:
     scores, is_changed = read_json(path), changes_from(saved, trained.config, Role.ARCHITECTURE)
     if is_changed or scores.get("model") != digest_of_model(saved):
         return {}
-    return {f"{when} conversion": scores[when] for when in ("before", "after") if scores.get(when)}
-
-
-def _facts(trained: "TrainedModel") -> Facts:
-    config, model, sides = trained.config, trained.config.model, trained.network.sides
-    facts: Facts = {
-        "task": config.task,
-        "parameters": count_parameters(trained.variables["params"]),
-        "width": model.width,
-        "heads": model.num_heads,
-        "position bias": model.position_bias,
-        "vocabulary": trained.tokenizer.size,
-        "training steps": trained.step,
-    }
-    for side in sides:
-        facts[f"{side} attention"] = model.variants(side)
-        facts[f"{side} context"] = model.context(side) or "any length"
-    if any(model.mixture(side, x).local_part for side in sides for x in model.variants(side)):
-        facts |= {"window": model.window, "sinks": model.sinks}
-    if len(sides) == 2:
-        facts["cross-attention"] = model.cross_variants()
-    if trained.labels:
-        facts["labels"] = trained.labels
-    if config.data.prefix:
-        facts["prefix"] = config.data.prefix
-    if trained.base_model:
-        facts["base model"] = trained.base_model
-    if licence := trained._saved.lineage.get("base_licence"):
-        facts["base model's licence"] = licence
-    return facts
-
-
-def _card(trained: "TrainedModel", format: Format, facts: Facts) -> str:
-    header: Facts = {"library_name": format, "tags": ["synthesizer", "jax"]}
-    credit = ""
-    if trained.base_model:
-        header["base_model"] = trained.base_model
-        credit = "It is derived from its base model, whose licence and limits apply to it too.\n"
-    # In a block of code, labels and prefixes stay text.
-    lines = [f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in facts.items()]
-    return _CARD.format(
-        header=yaml.safe_dump(header),
-        credit=credit,
-        call='generate(["Some text"])'
-        if trained.labels or "decoder" in trained.network.sides
-        else 'embed(["Some text"])',
-        facts=textwrap.indent(printable("\n".join(lines)), "    "),
-    )
-
-
-_CARD = """---
-{header}---
-
-# A synth_flax model
-
-synth_flax is a JAX library for Synthesizer attention
-([Tay et al., 2020](https://arxiv.org/abs/2005.00743)).
-{credit}
-{facts}
-
-```python
-import synth_flax
-
-model = synth_flax.load("path/to/this/folder")  # or "hf:OWNER/NAME"
-model.{call}
-```
-"""
-_WITH_CODE = """
-In `transformers`, its local layers run the PyTorch file in this folder, so read that first.
-
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-folder = "path/to/this/folder"
-model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True, padding_side="left")
-```
-"""
+    return scores if scores.get("after") else {}

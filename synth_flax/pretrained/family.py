@@ -80,14 +80,23 @@ def norm(theirs: str, ours: str, bias: bool = False) -> Iterator[Tensor]:
         yield Tensor(f"{theirs}.bias", f"{ours}/bias", other_names=(f"{theirs}.beta",))
 
 
+def to_heads(model: ModelConfig, theirs: str, ours: str) -> Iterator[Tensor]:
+    """A projection to queries, keys or values."""
+    size, bias = model.head_dim, model.use_bias or model.query_key_value_bias
+    return linear(theirs, ours, bias, into_heads(size), by_head(size))
+
+
+def from_heads(model: ModelConfig, theirs: str, ours: str) -> Iterator[Tensor]:
+    return linear(theirs, ours, model.use_bias, TRANSPOSED.then(by_head(model.head_dim)))
+
+
 def attention(
     model: ModelConfig, theirs: Sequence[str], ours: str, logits: str = "logits/dot_product/"
 ) -> Iterator[Tensor]:
     """`theirs` names the projections to the query, key, value and output."""
-    size, bias = model.head_dim, model.use_bias or model.query_key_value_bias
     for name, path in zip(theirs[:3], (f"{logits}query", f"{logits}key", "value"), strict=True):
-        yield from linear(name, f"{ours}/{path}", bias, into_heads(size), by_head(size))
-    yield from linear(theirs[3], f"{ours}/output", model.use_bias, TRANSPOSED.then(by_head(size)))
+        yield from to_heads(model, name, f"{ours}/{path}")
+    yield from from_heads(model, theirs[3], f"{ours}/output")
 
 
 class Family(abc.ABC):

@@ -1,8 +1,9 @@
 """Llama (Touvron et al., 2023), and Mistral and Qwen, which differ from it in a key or two.
 
-`SynthesizerLlama` is any of them with local layers that `transformers` has no class for.
+`SynthesizerLlama` is any of them with local heads that `transformers` has no class for.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -15,12 +16,14 @@ from synth_flax.pretrained.family import (
     Family,
     Json,
     Tensor,
-    attention,
     by_head,
+    from_heads,
     into_heads,
     linear,
     norm,
+    to_heads,
 )
+from synth_flax.synthesizers.registry import head_groups
 
 # Training and evaluation cut text to this, as a whole context could exhaust the memory.
 DEFAULT_LENGTH = 2048
@@ -34,6 +37,7 @@ _SYNTHESIZERS = {
     "local_dense": _DENSE,
     "local_gated": _DENSE | _GATES,
 }
+_IN_MODELLING_FILE = (*_VARIANTS.values(), *_SYNTHESIZERS)
 # Our key for each parameter of each `rope_type`.
 _SCALINGS = {
     "default": {},
@@ -52,7 +56,7 @@ def _architectures(name: str) -> dict[str, str]:
 
 
 class _Rotary(Family):
-    """What the families share."""
+    """What the families share. `group` is where a layer keeps the weights of a variant."""
 
     keys: ClassVar = {
         "hidden_size": "width",
@@ -77,6 +81,7 @@ class _Rotary(Family):
     }
     prefix = "model."
     unused = ("*rotary_emb.inv_freq",)
+    group: ClassVar = "self_attn"
 
     def _read_keys(self) -> Json:
         keys, kinds = super()._read_keys() | self._rotary_keys(), self._layer_types()
@@ -116,16 +121,18 @@ class _Rotary(Family):
         yield Tensor("lm_head.weight", OUTPUTS)
         yield from norm("model.norm", "decoder/norm")
         for index, variant in enumerate(model.variants("decoder")):
-            yield from _block(model, f"model.layers.{index}", f"decoder/layer_{index}", variant)
+            theirs, ours = f"model.layers.{index}", f"decoder/layer_{index}"
+            yield from _block(model, theirs, ours)
+            for name, *_ in head_groups(variant, model.num_heads, model.num_kv_heads):
+                group = f"{theirs}.{self.group.format(variant=name)}"
+                yield from _logits(model, group, f"{ours}/attention/logits/{name}", name)
 
 
-def _block(model: ModelConfig, theirs: str, ours: str, variant: str) -> Iterator[Tensor]:
+def _block(model: ModelConfig, theirs: str, ours: str) -> Iterator[Tensor]:
+    """The weights that a layer has whatever its variants are."""
     yield from norm(f"{theirs}.input_layernorm", f"{ours}/attention_norm")
-    projections = [f"{theirs}.self_attn.{letter}_proj" for letter in "qkvo"]
-    for tensor in attention(model, projections, f"{ours}/attention", f"logits/{variant}/"):
-        if variant not in _SYNTHESIZERS or "/logits/" not in tensor.ours:
-            yield tensor
-    yield from _logits(model, f"{theirs}.self_attn", f"{ours}/attention/logits/{variant}", variant)
+    yield from to_heads(model, f"{theirs}.self_attn.v_proj", f"{ours}/attention/value")
+    yield from from_heads(model, f"{theirs}.self_attn.o_proj", f"{ours}/attention/output")
     yield from norm(f"{theirs}.post_attention_layernorm", f"{ours}/feed_forward_norm")
     # Our `up` is the matrix under the activation, which they call the gate.
     for name, path in ("gate_proj", "up"), ("up_proj", "gate"), ("down_proj", "down"):
@@ -133,20 +140,27 @@ def _block(model: ModelConfig, theirs: str, ours: str, variant: str) -> Iterator
 
 
 def _logits(model: ModelConfig, theirs: str, ours: str, variant: str) -> Iterator[Tensor]:
-    """A variant's weights, other than the projections to queries and keys."""
+    """The weights of the heads that have this variant."""
     if variant in _SYNTHESIZERS:
         for name, path in _SYNTHESIZERS[variant].items():
             yield Tensor(f"{theirs}.{name}", f"{ours}/{path}")
         if variant != "local_random":
             layouts = into_heads(model.head_dim), by_head(model.head_dim)
             yield from linear(f"{theirs}.hidden_proj", f"{ours}/hidden", True, *layouts)
-    elif model.query_key_norm:
-        for name in ("query", "key"):
-            yield from norm(f"{theirs}.{name[0]}_norm", f"{ours}/{name}_norm")
+        return
+    for letter, name in ("q", "query"), ("k", "key"):
+        yield from to_heads(model, f"{theirs}.{letter}_proj", f"{ours}/{name}")
+        if model.query_key_norm:
+            yield from norm(f"{theirs}.{letter}_norm", f"{ours}/{name}_norm")
 
 
 def _windowed(model: ModelConfig) -> list[bool]:
     return [variant == _VARIANTS[SLIDING] for variant in model.variants("decoder")]
+
+
+def _sliding_window(model: ModelConfig) -> int | None:
+    """Mistral and Qwen have one window for all their sliding layers, so this is the first."""
+    return next(itertools.compress(model.windows("decoder"), _windowed(model)), None)
 
 
 class Llama(_Rotary):
@@ -177,8 +191,7 @@ class Mistral(_Rotary):
 
     @classmethod
     def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
-        window = model.window if any(_windowed(model)) else None
-        return super().config_of(model, task, pad_id) | {"sliding_window": window}
+        return super().config_of(model, task, pad_id) | {"sliding_window": _sliding_window(model)}
 
 
 class Qwen2(_Rotary):
@@ -197,7 +210,7 @@ class Qwen2(_Rotary):
         windowed = _windowed(model)
         return super().config_of(model, task, pad_id) | {
             "use_sliding_window": any(windowed),
-            "sliding_window": model.window if any(windowed) else None,
+            "sliding_window": _sliding_window(model),
             "layer_types": [SLIDING if slides else FULL for slides in windowed],
         }
 
@@ -209,17 +222,18 @@ class Qwen3(Qwen2):
     fixed: ClassVar = _Rotary.fixed | {"attention_bias": False}
 
 
-def _layer(variant: str, window: int, sinks: int) -> Json:
-    """An entry of `attention_layers`. A variant that the modelling file lacks does not survive."""
-    if variant in (_VARIANTS[SLIDING], *_SYNTHESIZERS):
-        return {"variant": variant, "window": window, "sinks": sinks}
-    return {"variant": _VARIANTS[FULL]}
+def _head_variants(model: ModelConfig, variant: str) -> list[str]:
+    """A variant that the modelling file lacks becomes `dot_product`, so the export is refused."""
+    groups = head_groups(variant, model.num_heads, model.num_kv_heads)
+    names = {head: group.variant for group in groups for head in group.kv_heads}
+    return [x if x in _IN_MODELLING_FILE else _VARIANTS[FULL] for _, x in sorted(names.items())]
 
 
 class SynthesizerLlama(_Rotary):
     model_type, parsed_as, code = "synthesizer_llama", "llama", "modeling_synthesizer.py"
     architectures: ClassVar = {"SynthesizerLlamaForCausalLM": LANGUAGE_MODELING}
     keys: ClassVar = _Rotary.keys | {"mlp_bias": "use_bias", "query_key_norm": "query_key_norm"}
+    group: ClassVar = "self_attn.groups.{variant}"
     fixed: ClassVar = _Rotary.fixed | {
         "auto_map": {
             "AutoConfig": "modeling_synthesizer.SynthesizerLlamaConfig",
@@ -228,20 +242,22 @@ class SynthesizerLlama(_Rotary):
     }
 
     def _read_keys(self) -> Json:
-        layers, keys = self.config["attention_layers"], super()._read_keys()
-        local: Json = next((layer for layer in layers if "window" in layer), {})
-        variants = tuple(layer["variant"] for layer in layers)
-        window, sinks = local.get("window", ModelConfig.window), local.get("sinks", 0)
-        if layers != [_layer(x, window, sinks) for x in variants[: keys["num_layers"]]]:
-            raise self.unsupported("attention_layers")
+        keys = super()._read_keys()
+        layers, windows, sinks = (self.config[x] for x in ("head_variants", "windows", "sinks"))
+        is_whole = list(map(len, layers)) == [keys["num_kv_heads"]] * keys["num_layers"]
+        if not is_whole or any(x not in _IN_MODELLING_FILE for heads in layers for x in heads):
+            raise self.unsupported("head_variants")
+        if len(windows) != keys["num_layers"]:
+            raise self.unsupported("windows")
         keys["query_key_value_bias"] = self.config["attention_bias"] and not keys["use_bias"]
-        return keys | {"attention": variants, "window": window, "sinks": sinks}
+        return keys | {"attention": tuple(map("|".join, layers)), "window": windows, "sinks": sinks}
 
     @classmethod
     def config_of(cls, model: ModelConfig, task: str, pad_id: int) -> Json:
-        layers = [_layer(x, model.window, model.sinks) for x in model.variants("decoder")]
         return super().config_of(model, task, pad_id) | {
             "attention_bias": model.use_bias or model.query_key_value_bias,
-            "attention_layers": layers,
+            "head_variants": [_head_variants(model, x) for x in model.variants("decoder")],
+            "windows": list(model.windows("decoder")),
+            "sinks": model.sinks,
             "auto_map": cls.fixed["auto_map"],
         }

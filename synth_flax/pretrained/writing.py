@@ -196,14 +196,19 @@ def _what_matters(network: Network, model: ModelConfig) -> Json:
         ignored += [] if matter else patterns
     keys = vars(model) | {"num_kv_heads": model.num_kv_heads or model.num_heads}
     keys["query_key_value_bias"] |= model.use_bias
+    # The window of a layer with no local head changes nothing.
+    layers = [x for side in variants for x in zip(variants[side], model.windows(side), strict=True)]
+    keys["window"] = _as_override([window for variant, window in layers if "local_" in variant])
     keys = {key: keys[key] for key in keys if not any(fnmatch.fnmatch(key, x) for x in ignored)}
     by_key = {f"{side}_attention": names for side, names in variants.items()}
     by_key["cross_attention"] = model.cross_variants()
     if len(variants) == 1:
         by_key = {"attention": variants[network.sides[0]]}
-    for key, names in by_key.items():
-        keys[key] = ",".join(names if len(set(names)) > 1 else names[:1])
-    return keys
+    return keys | {key: _as_override(names) for key, names in by_key.items()}
+
+
+def _as_override(by_layer: Sequence[object]) -> str:
+    return ",".join(map(str, by_layer if len(set(by_layer)) > 1 else by_layer[:1]))
 
 
 def _tensors(family: Family, network: Network, parameters: Parameters, dtype: str) -> Parameters:

@@ -1,5 +1,6 @@
-"""Models with local layers are written with a modelling file, and are the same model there."""
+"""Models with local heads are written with a modelling file, and are the same model there."""
 
+import copy
 import json
 import os
 import re
@@ -18,15 +19,18 @@ from tests.pretrained.folders import copied, log_probs, opened
 from tests.pretrained.test_writing import MODERN, Decoder, model_type, own_model, written
 from tests.runs import write_text
 
-LOCAL = ("local_gated", "local_dot_product", "local_dense", "local_random")
 SHARED = MODERN | {"width": 16, "num_heads": 4, "num_kv_heads": 2, "max_length": 256}
 SHARED |= {"embedding_scale": "none"}
-HYBRID = SHARED | {"attention": (*LOCAL, "dot_product"), "num_layers": 5}
+# The first of these layers has a group whose heads are not neighbours.
+MIXED = ("local_dot_product|dot_product|local_dot_product", "dot_product", "local_gated")
+MIXED += ("dot_product|local_gated|local_dense",)
 MODELS = {
-    "like_qwen": HYBRID
-    | {"window": 4, "sinks": 2, "query_key_norm": True, "query_key_value_bias": True},
+    "mixed": SHARED
+    | {"attention": MIXED, "num_layers": 4, "num_heads": 6, "num_kv_heads": 3, "width": 24}
+    | {"window": (4, 9, 6, 1), "sinks": 2, "query_key_norm": True, "query_key_value_bias": True},
     "all_local": SHARED
-    | {"attention": LOCAL, "num_layers": 4, "window": 7, "use_bias": True, "rope_factor": 2},
+    | {"attention": ("local_gated|local_dot_product", "local_dense", "local_random")}
+    | {"num_layers": 3, "window": 7, "use_bias": True, "rope_factor": 2},
 }
 # One row is longer than a block of queries, and one is shorter than the sinks.
 ROWS = [np.random.default_rng(n).integers(3, 256, n).tolist() for n in (150, 6, 1)]
@@ -41,9 +45,9 @@ def exported(request, tmp_path_factory):
 def test_it_reopens_without_its_code(exported, tmp_path):
     before, folder = exported
     assert model_type(folder) == "synthesizer_llama"
-    copy = written(opened(folder), tmp_path / "again")
-    (copy / "modeling_synthesizer.py").write_text("raise SystemExit")
-    after = opened(copy)
+    again = written(opened(folder), tmp_path / "again")
+    (again / "modeling_synthesizer.py").write_text("raise SystemExit")
+    after = opened(again)
     jax.tree.map(np.testing.assert_array_equal, after.variables, before.variables)
     np.testing.assert_allclose(log_probs(after, ROWS), log_probs(before, ROWS), atol=1e-5)
 
@@ -52,8 +56,10 @@ def test_it_reopens_without_its_code(exported, tmp_path):
     "change",
     [
         {"auto_map": {"AutoModelForCausalLM": "other.Model"}},
-        {"attention_layers": [{"variant": "dot_product"}, {"variant": "random"}]},
-        {"attention_layers": [{"variant": "local_gated", "window": n, "sinks": 0} for n in (3, 4)]},
+        {"head_variants": [["dot_product", "random"]] * 2},
+        {"head_variants": [["local_gated"]] * 2},
+        {"head_variants": [["local_gated"] * 2]},
+        {"windows": [3]},
     ],
 )
 def test_a_config_that_we_would_not_write_is_refused(change, tmp_path):
@@ -62,6 +68,34 @@ def test_a_config_that_we_would_not_write_is_refused(change, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(UserError, match=f"{next(iter(change))} .* is not supported"):
         synth_flax.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("windows", "family"), [((4, 9, 4), "qwen3"), ((4, 4, 9), "synthesizer_llama")]
+)
+def test_the_file_is_needed_only_if_the_windows_in_use_differ(windows, family, tmp_path):
+    layers = ("local_dot_product", "dot_product", "local_dot_product")
+    keys = {"attention": layers, "num_layers": 3, "window": windows, "query_key_norm": True}
+    folder = written(own_model(Decoder, MODERN | keys), tmp_path / "out")
+    assert model_type(folder) == family
+    assert opened(folder).network.config.windows("decoder")[::2] == windows[::2]
+
+
+@pytest.mark.usefixtures("devices")
+@pytest.mark.parametrize("exported", ["mixed"], indirect=True)
+def test_the_card_lists_the_heads_and_the_windows(exported, tmp_path):
+    synth_flax.export(exported[1], tmp_path / "out", format="transformers")
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert "Of its 12 heads of keys and values, 7 are local." in card
+    assert "sinks: 2" in card
+    table = """
+    layer    window    local_dot_product    dot_product    local_gated    local_dense
+    0        4         0,2                  1
+    1                                       0,1,2
+    2        6                                             0,1,2
+    3        1                              0              1              2
+"""
+    assert table in card
 
 
 @pytest.mark.slow
@@ -75,27 +109,28 @@ def test_the_card_of_a_conversion_has_its_origin_and_its_scores(tmp_path, monkey
     keys += ["convert.layers=1", "convert.tokens=16", "convert.fit_steps=1"]
     done = synth_flax.convert("hf:someone/licensed", run, keys)
 
-    def facts(model, *variables):
+    def card(model, *variables):
         model.save(out, *variables, format="transformers", overwrite=True)
-        card = (out / "README.md").read_text("utf-8")
-        assert "trust_remote_code=True" in card
-        return {name: json.loads(x) for name, x in re.findall("^    (.*?): (.*)", card, re.M)}
+        return (out / "README.md").read_text("utf-8")
 
-    found = facts(model := synth_flax.load(run))
-    assert found["base model"] == "someone/licensed"
-    assert found["base model's licence"] == "mit\n# <b>"
-    assert found["decoder attention"] == ["dot_product", "local_dot_product"]
-    assert (found["window"], found["sinks"]) == (4, 1)
-    assert found["before conversion"]["perplexity"] == done.before["perplexity"]
-    assert found["after conversion"]["perplexity"] == done.after["perplexity"]
+    found = card(model := synth_flax.load(run))
+    assert "trust_remote_code=True" in found
+    facts = {name: json.loads(x) for name, x in re.findall("^    (.*?): (.*)", found, re.M)}
+    assert facts["base model"] == "someone/licensed"
+    assert facts["base model's licence"] == "mit\n# <b>"
+    assert facts["sinks"] == 1
+    assert re.search(r"^    1 +4 +0,1$", found, re.M)
+    shown = re.search(r"^    perplexity +(\S+) +(\S+)$", found, re.M).groups()
+    measured = done.before["perplexity"], done.after["perplexity"]
+    assert [float(x.replace(",", "")) for x in shown] == pytest.approx(measured, rel=5e-4)
 
     tuned = [f"init_from={out}", f"workdir={tmp_path / 'tuned'}", *keys[2:6]]
     begun = synth_flax.train("fine_tune", tuned)
     np.testing.assert_allclose(begun.score(["the cat"]), model.score(["the cat"]), atol=1e-5)
-    assert "after conversion" not in facts(model, jax.tree.map(np.negative, model.variables))
+    assert "perplexity" not in card(model, jax.tree.map(np.negative, model.variables))
     scores = run / "conversion_scores.json"
     scores.write_text(json.dumps(json.loads(scores.read_text()) | {"model": "an earlier step"}))
-    assert "after conversion" not in facts(model)
+    assert "perplexity" not in card(model)
 
 
 @pytest.fixture(scope="module")
@@ -149,19 +184,65 @@ def test_transformers_generates_our_text_from_a_small_cache(exported, theirs):
         x[len(row) - 1 :][:10].argmax(1).tolist() for x, row in zip(ours, ROWS, strict=True)
     ] == replies
 
-    config = exported[0].network.config
-    slots = len(ROWS) * (config.window - 1 + config.sinks)
-    keys = {"local_dot_product": 8, "local_gated": 4, "local_dense": 0, "local_random": 0}
-    for variant, layer in zip(LOCAL, output.cache.layers, strict=False):
-        held = [x.untyped_storage().nbytes() // 4 for x in (layer.keys, layer.values)]
-        assert held == [slots * keys[variant], slots * 8]
+    # A head has 4 values for each token. Each of the two query heads that share it has a score.
+    floats = {"dot_product": 8, "local_dot_product": 8, "local_gated": 6}
+    config, expected = theirs.config, 0
+    for heads, window in zip(config.head_variants, config.windows, strict=True):
+        for variant in heads:
+            tokens = 150 + 9 if variant == "dot_product" else window - 1 + config.sinks
+            expected += 4 * len(ROWS) * tokens * floats.get(variant, 4)
+    held = [x for layer in output.cache.layers for x in (layer.keys, layer.values)]
+    assert sum(x.untyped_storage().nbytes() for x in held) == expected
 
     beams = left_padded(ROWS[1:]) | options | {"num_beams": 3, "num_return_sequences": 3}
     assert theirs.generate(**beams).tolist() == theirs.generate(**beams, use_cache=False).tolist()
 
 
 @pytest.mark.torch
-def test_what_a_local_layer_cannot_do_is_refused(theirs):
+@pytest.mark.parametrize("rows", [ROWS[:1], ROWS], ids=["unpadded", "padded"])
+def test_a_second_generate_goes_on_from_the_cache_of_the_first(theirs, rows):
+    import torch
+
+    options = {"max_new_tokens": 4, "eos_token_id": None, "return_dict_in_generate": True}
+    options |= {"do_sample": True, "output_logits": True}
+    torch.manual_seed(0)
+    batch = left_padded(rows)
+    first = theirs.generate(**batch, **options, prefill_chunk_size=100)
+    turn = left_padded([row[:8] for row in rows])
+    ids = torch.cat([first.sequences, turn["input_ids"]], 1)
+    replied = torch.ones(len(rows), 4, dtype=torch.long)
+    mask = torch.cat([batch["attention_mask"], replied, turn["attention_mask"]], 1)
+    logits = []
+    for cache in first.cache, None:
+        torch.manual_seed(1)
+        logits.append(theirs.generate(ids, attention_mask=mask, cache=cache, **options).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.torch
+def test_it_can_be_fine_tuned_and_run_in_bfloat16(theirs):
+    import torch
+
+    batch = left_padded(ROWS)
+    # A row's first token is no target, as it would be predicted from padding.
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)
+    losses, gradients = [], []
+    for recomputes in False, True:
+        model = copy.deepcopy(theirs).requires_grad_().train()
+        if recomputes:
+            model.activation_checkpointing_enable()
+            model.set_attn_implementation("eager")
+        losses.append(model(**batch).loss)
+        gradients.append(torch.autograd.grad(losses[-1], list(model.parameters())))
+    assert all(each.isfinite().all() for each in gradients[0])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert theirs(**batch).loss.item() == pytest.approx(losses[0].item(), rel=0.02)
+    assert model.eval().bfloat16()(**batch).loss.item() == pytest.approx(losses[0].item(), rel=0.02)
+
+
+@pytest.mark.torch
+def test_what_a_local_head_cannot_do_is_refused(theirs):
     import torch
 
     batch = left_padded([[5, 6, 5, 6, 5, 6]])
@@ -171,10 +252,14 @@ def test_what_a_local_layer_cannot_do_is_refused(theirs):
         theirs.generate(**batch, max_new_tokens=2, cache_implementation="static")
     with pytest.raises(ValueError, match="cannot go back"):
         theirs(**batch).cache.crop(-1)
+    with pytest.raises(ValueError, match="cache that can be cropped"):
+        theirs.generate(**batch, max_new_tokens=4, prompt_lookup_num_tokens=2)
+    with pytest.raises(ValueError, match="cannot output its attentions"):
+        theirs(**batch, output_attentions=True)
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("exported", ["like_qwen"], indirect=True)
+@pytest.mark.parametrize("exported", ["mixed"], indirect=True)
 def test_it_needs_no_jax_and_comes_back_from_transformers(exported, tmp_path):
     pytest.importorskip("torch")
     code = """if True:
