@@ -221,7 +221,7 @@ class ModelConfig:
             "dropout_rate": self.attention_dropout,
         }
 
-    def mixture(self, side: Side, variant: str, window: int = DEFAULT_WINDOW) -> Mixture:
+    def mixture(self, side: Side, variant: str, window: int) -> Mixture:
         """The module that makes the logits of a layer whose heads all have this variant."""
         return self._layer(side, variant, window).mixture(self.width, self.dtype)
 
