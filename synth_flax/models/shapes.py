@@ -38,7 +38,7 @@ def cache_bytes_by_layer(network: Network, length: int | None = None) -> list[in
     prefill = functools.partial(network.apply, slots=length, method="prefill")
     _, states = jax.eval_shape(prefill, variable_shapes(network), token, token > 0)
     layers = (caches_in(state.cache.attention) for state in states)
-    return [size_in_bytes([dataclasses.replace(x, lengths=None) for x in own]) for own in layers]
+    return [size_in_bytes([(x.values, x.keys, x.inputs) for x in caches]) for caches in layers]
 
 
 def size_in_bytes(tree: object) -> int:

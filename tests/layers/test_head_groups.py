@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from unittest import mock
 
 import chex
 import jax
@@ -18,12 +19,14 @@ from synth_flax.models.networks import Decoder
 from synth_flax.models.parameters import LayerAddress
 from synth_flax.models.shapes import cache_bytes_by_layer, variable_shapes
 from synth_flax.runtime.configuring import read_config
-from synth_flax.synthesizers.registry import HeadGroup, head_groups
+from synth_flax.synthesizers.registry import VARIANTS, HeadGroup, head_groups
+from synth_flax.testing import check_variant
 from synth_flax.transfer.heads import join_heads
 from tests import reference
 from tests.attention import harness
 from tests.attention.harness import make_input, make_layer, make_variables, packed, padded
 from tests.models.test_networks import variables_of
+from tests.synthesizers.own_variants import Convolved, Windowed
 
 MIXED = "dot_product|local_gated|dot_product"
 HEADS = {"num_heads": 6, "num_kv_heads": 3, "head_dim": 4}
@@ -152,3 +155,9 @@ def test_the_window_is_one_number_or_a_list_that_repeats():
     ]:
         with pytest.raises(UserError, match=message):
             model(window)
+
+
+def test_variants_of_a_users_own_can_be_groups_and_decode():
+    others = ["batch", "causality", "padding", "packing", "gradients", "fast_path"]
+    with mock.patch.dict(VARIANTS, convolved=Convolved, windowed=Windowed):
+        check_variant("convolved|windowed", causal=True, skip=others)
