@@ -1,4 +1,5 @@
-# The recovery that `convert` runs, on the model's own task, data and batch size.
+# The recovery that `convert` runs. Some defaults for a language model replace these: see
+# docs/conversion.md.
 train:
   steps: 200
   log_every: 10

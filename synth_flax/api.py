@@ -145,7 +145,8 @@ def convert(
 ) -> Converted:
     """Changes a model's attention to `model.attention=VARIANT`, and trains it to recover in `out`.
 
-    Returns the `layers` that changed, the scores and costs `before` and `after`, and any `ranking`.
+    `convert.cache_share=S` chooses the heads to change. Returns the `layers` that changed, the
+    scores and costs `before` and `after`, the scores when `unrecovered`, and any `ranking`.
     """
     from synth_flax.conversion import converting
 

@@ -11,6 +11,7 @@ Seed = Annotated[int, Interval(ge=0, le=2**31 - 1)]
 Positive = Annotated[float, Interval(gt=0, lt=math.inf)]
 NonNegative = Annotated[float, Interval(ge=0, lt=math.inf)]
 Rate = Annotated[float, Interval(ge=0, lt=1)]
+Probability = Annotated[float, Interval(ge=0, le=1)]
 Share = Annotated[float, Interval(gt=0, le=1)]
 
 # A larger value is surely a typo, and would hang a command or exhaust its memory.
@@ -26,4 +27,5 @@ LIMITS = {
     **dict.fromkeys(["model.context_length", "model.target_context_length"], 2**24),
     **dict.fromkeys(["decode.max_new_tokens", "convert.tokens", "convert.report_length"], 2**24),
     **dict.fromkeys(["train.steps", "convert.fit_steps", "convert.match_steps"], 2**31 - 1),
+    "convert.gate_steps": 2**10,
 }

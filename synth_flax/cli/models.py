@@ -25,23 +25,26 @@ def convert(
 ) -> None:
     """Change MODEL's attention to model.attention=VARIANT, and train it to recover, in the run OUT.
 
-    Run it again to resume. train.steps=0 skips the recovery.
+    convert.cache_share=0.51 converts the heads that matter least, until that share of the cache is
+    left. Run it again to resume. train.steps=0 skips the recovery.
     """
     from synth_flax import api
-    from synth_flax.conversion.report import before_and_after, ranking_tables
+    from synth_flax.conversion.report import map_of_gates, table_of_scores
     from synth_flax.storage.trackers import finite
 
     done = api.convert(model, _folder(out), overrides, overwrite=overwrite)
     names = list(map(str, done.layers))
     if as_json:
         report = {"layers": names, "before": finite(done.before), "after": finite(done.after)}
+        unrecovered = {"unrecovered": finite(done.unrecovered)} if done.unrecovered else {}
         ranking = {"ranking": dataclasses.asdict(done.ranking)} if done.ranking else {}
-        echo(json.dumps(report | ranking))
+        echo(json.dumps(report | unrecovered | ranking))
         return
     if done.ranking:
-        echo(ranking_tables(done.ranking) + "\n")
-    echo(f"converted layers: {', '.join(names) or 'none'}")
-    echo(before_and_after(done.before, done.after))
+        echo(map_of_gates(done.ranking) + "\n")
+    else:
+        echo(f"converted layers: {', '.join(names) or 'none'}")
+    echo(table_of_scores(done.before, done.unrecovered, done.after))
 
 
 @click.command(cls=Command)

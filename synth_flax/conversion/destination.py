@@ -7,7 +7,7 @@ import io
 import logging
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +18,9 @@ from synth_flax.config.keys import select, without
 from synth_flax.config.run import Config
 from synth_flax.conversion.ranking import Ranking
 from synth_flax.conversion.report import write_ranking
-from synth_flax.conversion.request import Request
+from synth_flax.conversion.request import Request, Unit
 from synth_flax.errors import UserError
 from synth_flax.models.networks import Variables
-from synth_flax.models.parameters import LayerAddress
 from synth_flax.parallel.agreement import (
     digest_of_json,
     failing_together,
@@ -36,21 +35,37 @@ from synth_flax.runtime.records import changes_since, flat_record, model_record,
 from synth_flax.storage import files
 from synth_flax.storage.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
 from synth_flax.storage.folder import RANKING, claimed, require_replaceable
-from synth_flax.storage.saved import Damaged
+from synth_flax.storage.saved import Damaged, SavedModel
 from synth_flax.tasks.datasets import continues
 from synth_flax.training.start import Origin
 
-# Fitted layers and their scores wait in a folder with this ending, beside OUT.
+# Fitted layers and the steps of the gates wait in a folder with this ending, beside OUT.
 FITTING = ".synth-flax-fitting"
 log = logging.getLogger(__name__)
 
 
 class Choice(NamedTuple):
-    """The layers that were chosen, the ranking if there was a choice, and the recovery's config."""
+    """What was chosen, the ranking if there was a choice, and the recovery's config."""
 
-    layers: list[LayerAddress]
+    units: list[Unit]
     ranking: Ranking | None
     config: Config
+
+
+def read_request(
+    saved: SavedModel, model: str, out: str, overrides: Sequence[str], overwrite: bool
+) -> Request:
+    """A conversion that an earlier release began goes on with that release's defaults."""
+    with contextlib.suppress(Damaged):  # `Destination.begun` deals with that.
+        begun = latest_checkpoint(out)
+        if begun and (made := begun.lineage.get("conversion", {})).get("cropped"):
+            request = Request.read(saved, model, out, overrides, tuned=False)
+            if not overwrite or (
+                made["convert keys"] == request.options.deciding()
+                and _was_interrupted(begun, _as_made(request, made).config)
+            ):
+                return request
+    return Request.read(saved, model, out, overrides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +105,8 @@ class Destination:
 
     @property
     def _fitting(self) -> files.Path:
-        return self.path.with_name(self.path.name + FITTING)
+        kept = self.request.options.work_folder
+        return files.absolute(kept) if kept else self.path.with_name(self.path.name + FITTING)
 
     @functools.cached_property
     def _recipe(self) -> str:
@@ -105,7 +121,7 @@ class Destination:
         self, choice: Choice, variables: Variables, origin: Origin, read_text: bool
     ) -> None:
         config = choice.config.without_adapters()
-        made = {"layers": choice.layers, **self._ingredients(read_text)}
+        made = {"layers": choice.units, **self._ingredients(read_text)}
         if choice.ranking:
             made["ranking"] = dataclasses.asdict(choice.ranking)
         record = model_record(config, self.data.vocabulary, origin.lineage | {"conversion": made})
@@ -127,7 +143,8 @@ class Destination:
             on_lead_host(self._empty)
             with claimed(os.fspath(self.path), None):
                 save(self.path)
-        on_lead_host(lambda: self._fitting.rmtree(missing_ok=True))
+        if not self.request.options.work_folder:
+            on_lead_host(lambda: self._fitting.rmtree(missing_ok=True))
 
     def _empty(self) -> None:
         require_replaceable(self.path, self.overwrite)
@@ -138,23 +155,17 @@ class Destination:
         if (begun := self._latest()) is None:
             return None
         made = begun.lineage.get("conversion", {})
-        layers = [LayerAddress(*layer) for layer in made.get("layers", ())]
-        config = self.request.with_layers(layers)
-        # These two marks come from migrations, and let a conversion end as its release began it.
-        if made.get("trains_all") and self.request.trains_attention_only:
-            config = config.with_train(freeze=())
-        if made.get("cropped"):
-            config = config.with_model(context_length=None, target_context_length=None)
-        changes = self._changes(begun, made, config)
+        choice = _as_made(self.request, made)
+        changes = self._changes(begun, made, choice.config)
         if changes and not self.overwrite:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(changes)}. "
                 "Choose another folder, or give --overwrite"
             )
         # A command that was interrupted resumes, even if it says to overwrite.
-        if changes or (self.overwrite and not _was_interrupted(begun, config)):
+        if changes or (self.overwrite and not _was_interrupted(begun, choice.config)):
             return None
-        return Choice(layers, Ranking(**made["ranking"]) if "ranking" in made else None, config)
+        return choice
 
     def _names(self) -> list[str]:
         return sorted(entry.name for entry in self.path.iterdir()) if self.path.is_dir() else []
@@ -188,6 +199,18 @@ class Destination:
         if read_text:
             ingredients["training data"] = self.data.record
         return ingredients
+
+
+def _as_made(request: Request, made: dict[str, Any]) -> Choice:
+    """The choice that a conversion's lineage records, under this request's other keys."""
+    units = [Unit(*unit) for unit in made.get("layers", ())]
+    config = request.with_units(units)
+    # These two marks come from migrations, and let a conversion end as its release began it.
+    if made.get("trains_all") and request.trains_attention_only:
+        config = config.with_train(freeze=())
+    if made.get("cropped"):
+        config = config.with_model(context_length=None, target_context_length=None)
+    return Choice(units, Ranking(**made["ranking"]) if "ranking" in made else None, config)
 
 
 def _was_interrupted(begun: Checkpoint, config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""Finds one layer's new weights: from the teacher's attention, and then from its output.
+"""Finds one layer's new weights: from the teacher's attention, and then from its heads' outputs.
 
 The inputs may be spread over the current mesh by rows. The weights are on every device.
 """
@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +23,14 @@ from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.models.parameters import Path
 from synth_flax.synthesizers.base import Synthesizer
 from synth_flax.synthesizers.local import LocalSynthesizer
-from synth_flax.synthesizers.registry import Options
+from synth_flax.synthesizers.registry import Mixture, Options
 from synth_flax.transfer.heads import Flat
-from synth_flax.transfer.mixtures import inherited_parts, part_weights, scale_parts
+from synth_flax.transfer.mixtures import (
+    inherited_parts,
+    keeps_all_parts,
+    part_weights,
+    scale_parts,
+)
 
 # A pair of positions with fewer examples than this is blended with others at the same distance.
 ENOUGH_EXAMPLES = 4
@@ -33,7 +39,14 @@ LEARNING_RATE = 0.05
 # Matching moves each array by at most this share of its size in a step.
 MATCHING_RATE = 0.05
 SHORTEST_PIECE = 128
+OUTPUT_KERNEL = ("params", "output", "kernel")
 _ADAM = optax.scale_by_adam(b2=0.99)
+
+
+def needs_fitting(before: Mixture, after: Mixture) -> bool:
+    """A layer that keeps all of its parts, or only gains a window, takes the teacher's weights."""
+    only_narrows = len(before.parts) == len(inherited_parts(before, after)) == len(after.parts)
+    return not (keeps_all_parts(before, after) or only_narrows)
 
 
 def log_mean_attention(sums_HxLxL: np.ndarray, counts_LxL: np.ndarray) -> np.ndarray:
@@ -107,9 +120,7 @@ class LayerFit:
         )
         if tables >= kept.keys():
             own |= self._at_mean(self._mean_logits(taught, inputs) - start.bias, own)
-        # A layer that only narrows its window keeps its weights as they are.
-        only_narrows = not new and len(parts) == len(self.teacher.mixture.parts)
-        if tables != parts.keys() and not only_narrows:
+        if tables != parts.keys():
             own = self._descend(taught, Weights(own, start.bias), inputs)
             own |= self._grown_past(inputs[0].x, {k: own[k] for k in own if k[1] in new})
         return jax.device_get(own)
@@ -208,32 +219,67 @@ def _descent_step(
 
 
 class Example(NamedTuple):
-    """A layer's input with its mask, and the teacher's output."""
+    """A layer's input with its mask, and the teacher's `head_outputs`."""
 
     input: LayerInput
     mask: Mask
     wanted: jax.Array
 
 
-def match_output(
-    layer: SynthesizerAttention, own: Flat, bias: Logits, examples: Sequence[Example], steps: int
-) -> Flat:
-    """Trains the whole layer, its values and output too, to give what the teacher's gave."""
-    step = functools.partial(_matching_step, layer, bias)
-    return jax.device_get(_run_adam(step, own, examples, steps))
+@functools.partial(jax.jit, static_argnums=0)
+def head_outputs(
+    layer: SynthesizerAttention, own: Flat, bias: Logits, x: jax.Array, mask: Mask
+) -> jax.Array:
+    """`[B, L, H, D]`: what the heads give to the output projection."""
+
+    def skip_projection(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        is_projection = (context.module.path, context.method_name) == (("output",), "__call__")
+        return arguments[0] if is_projection else call(*arguments, **keywords)
+
+    with nn.intercept_methods(skip_projection):
+        found: Any = layer.apply(unflatten_dict(own), x, mask, True, bias, method="attend")
+    return found.output
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """Trains a layer, with its values and output projection, to give the teacher's output.
+
+    The heads are split into `groups`, and each matches its own part of the output. No group then
+    makes up for another's error, so any of them can be put beside the teacher's other heads.
+    """
+
+    layer: SynthesizerAttention
+    groups: int
+    steps: int
+
+    def __call__(self, own: Flat, bias: Logits, examples: Sequence[Example]) -> Flat:
+        """`own` starts with the teacher's output projection."""
+        step = functools.partial(_matching_step, self, bias, own[OUTPUT_KERNEL])
+        return jax.device_get(_run_adam(step, own, examples, self.steps))
+
+    def parts_of_output(self, heads_BxLxHxD: jax.Array, kernel_HxDxW: jax.Array) -> jax.Array:
+        grouped = heads_BxLxHxD.reshape(*heads_BxLxHxD.shape[:2], self.groups, -1)
+        kernel = kernel_HxDxW.reshape(self.groups, -1, kernel_HxDxW.shape[-1])
+        return jnp.einsum("blgf,gfw->gblw", grouped.astype(jnp.float32), kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _matching_step(
-    layer: SynthesizerAttention, bias: Logits, now: Descent, example: Example, rate: float
+    matching: Matching,
+    bias: Logits,
+    teachers_kernel: jax.Array,
+    now: Descent,
+    example: Example,
+    rate: float,
 ) -> Descent:
-    (x, valid), wanted = example.input, example.wanted.astype(jnp.float32)
+    layer, (x, valid) = matching.layer, example.input
+    wanted = matching.parts_of_output(example.wanted, teachers_kernel)
 
     def relative_error(own: Flat) -> jax.Array:
-        found: Any = layer.apply(unflatten_dict(own), x, example.mask, True, bias, method="attend")
-        error, size = (
-            jnp.square(y).sum(where=valid[..., None]) for y in (found.output - wanted, wanted)
-        )
+        heads = head_outputs(layer, own, bias, x, example.mask)
+        found = matching.parts_of_output(heads, own[OUTPUT_KERNEL])
+        error, size = (jnp.square(y).sum(where=valid[..., None]) for y in (found - wanted, wanted))
         return error / jnp.where(size == 0, 1, size)
 
     def step_size(path: Path, array: jax.Array) -> jax.Array:

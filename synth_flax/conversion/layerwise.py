@@ -1,6 +1,7 @@
-"""Runs a network one block at a time, so that any mix of two networks' layers can be tried.
+"""Runs a network one block at a time.
 
-Blocks of one variant share a compiled program, where each whole mix would need its own.
+Blocks of one variant share a compiled program, so a deep network compiles as fast as a shallow one.
+Call it under the mesh that the variables are on.
 """
 
 import functools
@@ -10,11 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Mesh
 
 from synth_flax.layers.block import SOWN, Attention, Block, SharedInputs
 from synth_flax.layers.config import Side
-from synth_flax.layers.layer_groups import unstack_layers
+from synth_flax.layers.self_attention import SynthesizerAttention
 from synth_flax.layers.stack import SKIPPED
 from synth_flax.models.networks import Batch, Classifier, Network, Variables
 from synth_flax.models.parameters import LayerAddress, Path, layer_addresses
@@ -36,18 +36,30 @@ class Pass(NamedTuple):
 
 
 class Layerwise:
-    def __init__(self, network: Network, variables: Variables, mesh: Mesh) -> None:
-        self.network, self.mesh = unscanned(network), mesh
-        self.layers = layer_addresses(network)
+    """It refers to the arrays of `variables`, whose layers must be unstacked, and copies none."""
+
+    def __init__(self, network: Network, variables: Variables) -> None:
+        self.network, self.layers = unscanned(network), layer_addresses(network)
         names = {(layer.side, f"layer_{layer.number}"): layer for layer in self.layers}
         self._blocks: dict[LayerAddress, Flat] = {layer: {} for layer in self.layers}
         outside = {}
-        for path, array in flatten_dict(unstack_layers(variables)).items():
+        for path, array in flatten_dict(variables).items():
             if path[1:3] in names:
                 self._blocks[names[path[1:3]]][path[0], *path[3:]] = array
             else:
                 outside[path] = array
         self.outside = unflatten_dict(outside)
+
+    def block(self, layer: LayerAddress) -> tuple[Block, Flat]:
+        config = self.network.config
+        variant, window, crossing = config.layer_kinds(layer.side)[layer.number]
+        block = Block(config, layer.side, variant, window, cross_variant=crossing, parent=None)
+        return block, self._blocks[layer]
+
+    def attention(self, layer: LayerAddress) -> SynthesizerAttention:
+        config = self.network.config
+        arguments = config.attention_arguments(layer.side, layer.window(config))
+        return SynthesizerAttention(layer.variant(config), **arguments, parent=None)
 
     def attention_weights(self, layer: LayerAddress) -> Flat:
         """By paths such as `("params", "value", "kernel")`."""
@@ -67,17 +79,12 @@ class Layerwise:
         """A stack's first layer needs the tokens embedded, and a decoder's needs its memory."""
         if layer.side in before.streams:
             return before
-        with jax.set_mesh(self.mesh):
-            x, shared = _enter(self.network, layer.side, self.outside, before.batch, before.streams)
+        x, shared = _enter(self.network, layer.side, self.outside, before.batch, before.streams)
         return Pass(before.batch, {**before.streams, layer.side: x}, shared)
 
     def through(self, layer: LayerAddress, before: Pass) -> tuple[Pass, Attention]:
-        config, (batch, streams, shared) = self.network.config, self.entered(layer, before)
-        block = Block(config, layer.side, layer.variant(config), layer.window(config), parent=None)
-        if layer.side == "decoder":
-            block = block.clone(cross_variant=config.cross_variants()[layer.number])
-        with jax.set_mesh(self.mesh):
-            x, attention = _run_block(block, self._blocks[layer], streams[layer.side], shared)
+        batch, streams, shared = self.entered(layer, before)
+        x, attention = _run_block(*self.block(layer), streams[layer.side], shared)
         return Pass(batch, {**streams, layer.side: x}, shared), attention
 
     def whole(self, batch: Batch) -> jax.Array:
@@ -89,8 +96,7 @@ class Layerwise:
 
     def log_probs(self, ended: Pass) -> jax.Array:
         """`[B, P, V]`, at the batch's `places`, after the last block."""
-        with jax.set_mesh(self.mesh):
-            return _log_probs(self.network, self.outside, ended.batch, ended.streams)
+        return _log_probs(self.network, self.outside, ended.batch, ended.streams)
 
 
 def _around_blocks(network: Network, outside: Variables, ends: Mapping[Side, Any]) -> Variables:

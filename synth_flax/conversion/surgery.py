@@ -1,48 +1,50 @@
-"""Makes a student's first variables from its teacher's, and finds the cheapest layers to change."""
+"""Makes a student's first variables from its teacher's, and finds the cheapest heads to change.
 
+Every network here refers to the teacher's own arrays, except where its weights differ.
+"""
+
+import collections
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
-from synth_flax.attention.logits import Logits
 from synth_flax.conversion import fitting
-from synth_flax.conversion.fitting import Example, LayerFit, Weights
+from synth_flax.conversion.fitting import Example, LayerFit, Matching, Weights
+from synth_flax.conversion.gates import Gated, Remembered, learn_gates
 from synth_flax.conversion.layerwise import Layerwise, Pass
-from synth_flax.conversion.ranking import Caches, Ranking, Remembered, Trials, rank
-from synth_flax.conversion.request import Request
-from synth_flax.conversion.sample import (
-    batches_of,
-    copying_probe,
-    draw_examples,
-    recalled_words,
-    take_tokens,
-)
+from synth_flax.conversion.ranking import Caches, Ranking, rank
+from synth_flax.conversion.request import Request, Unit
+from synth_flax.conversion.sample import DEVICE_TOKENS, batches_of, draw_examples, take_tokens
 from synth_flax.data.encoding import Pair
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps, real_tokens
-from synth_flax.layers.self_attention import SynthesizerAttention
-from synth_flax.models.networks import Decoder, Network, Variables
-from synth_flax.models.parameters import LayerAddress
-from synth_flax.models.shapes import cache_bytes_by_layer
-from synth_flax.parallel.agreement import failing_together, require_same
+from synth_flax.models.networks import Batch, Network, Variables
+from synth_flax.models.parameters import LayerAddress, place, select
+from synth_flax.models.shapes import cache_bytes_by_layer, initial_variables, unscanned
+from synth_flax.parallel.agreement import digest_of_json, failing_together, require_same
 from synth_flax.parallel.hosts import with_progress
-from synth_flax.parallel.mesh import replicated
+from synth_flax.parallel.mesh import batch_shards, replicated
 from synth_flax.runtime.data import Data
-from synth_flax.training.start import transferred
-from synth_flax.transfer.heads import Flat
+from synth_flax.runtime.restoring import abstract_variables, rearranged
+from synth_flax.transfer.heads import Flat, join_heads
 from synth_flax.transfer.mixtures import keeps_all_parts
 from synth_flax.transfer.weights import Transfer
 
-# Layers are ranked on new text, of this share of `convert.tokens` and at most so many tokens.
-MEASURED_SHARE, MOST_MEASURED = 0.25, 2048
-PROBE_ROWS = 2
+# `convert.perplexity_rise` is measured on this many tokens.
+MEASURED_TOKENS = 2048
 
 
 class Surgery:
-    """Reads the training text only if a layer loses a part, or if there is a choice to make."""
+    """Reads the training text only if a layer is fitted or matched, or if there is a choice.
+
+    The teacher's `variables` must have their layers unstacked.
+    """
 
     def __init__(
         self,
@@ -55,133 +57,150 @@ class Surgery:
     ) -> None:
         self._request, self._data, self._mesh = request, data, mesh
         self._teacher, self._variables, self._remembered = teacher, variables, remembered
-        self._candidates = request.candidates(teacher)
+        self._taught, self._candidates = Layerwise(teacher, variables), request.candidates()
+        # How many units each layer that may change has.
+        self._layers = collections.Counter(unit.layer for unit in self._candidates)
         self.read_text = False
 
-    def choose(self) -> tuple[list[LayerAddress], Ranking | None]:
-        options, candidates = self._request.options, self._candidates
-        if not options.leaves_a_choice(len(candidates)):
-            return candidates, None
-        caches, config = self._caches(), self._request.config
+    def choose(self) -> tuple[list[Unit], Ranking | None]:
+        request, units = self._request, self._candidates
+        options, config = request.options, request.config
+        if not options.leaves_a_choice(len(units)):
+            return units, None
+        caches = self._caches()
         if options.cache_share:
-            caches.require_reachable(options.cache_share, candidates, self._request.report_length)
-        for layer, weights in self._fitted.items():
-            self._converted.set_attention_weights(layer, weights)
-        text, tokenizer = self._samples[1], self._data.vocabulary.tokenizer
-        probe = copying_probe(self._teacher, tokenizer, text, PROBE_ROWS, config.seed)
-        recalled = recalled_words([*self._samples[0], *text], config.model.window)
-        trials = Trials(
-            self._taught,
-            Layerwise(*self.student([]), self._mesh),
-            self._converted,
-            batches_of(text, self._mesh, recalled if type(self._teacher) is Decoder else None),
-            batches_of(probe, self._mesh) if probe else [],
-            self._remembered,
+            caches.require_reachable(options.cache_share, request.report_length)
+        unchanged = Layerwise(self._network([]), self._unchanged)
+        gated = Gated(self._taught, unchanged, self._converted, units, self._mesh)
+
+        # There are few steps, so every row has questions, unless the user wants none.
+        examples = self._draw("gates", retrieval_share=float(config.data.retrieval_share > 0))
+        rows = options.gate_steps * batch_shards(self._mesh)
+        batches = batches_of(take_tokens(examples, rows * DEVICE_TOKENS, rows), self._mesh)
+        name = f"gates-{digest_of_json([units, rows, batches[0]['places'].shape])}"
+        gates = learn_gates(
+            gated,
+            batches[: options.gate_steps],
+            lambda step, *rest: self._remembered(f"{name}-{step}", *rest),
         )
-        variants = dict.fromkeys(layer.variant(config.model) for layer in candidates)
-        return rank(trials, candidates, options, caches, ",".join(variants))
 
-    def student(self, layers: Sequence[LayerAddress]) -> tuple[Network, Variables]:
-        transfer, dtype = self._transfer(layers), self._request.config.model.param_dtype
-        fitted = {
-            (collection, layer.side, f"layer_{layer.number}", "attention", *inside): (
-                array.astype(dtype) if collection == "params" else array
-            )
-            for layer in layers
-            for (collection, *inside), array in self._fitted.get(layer, {}).items()
-        }
-        seed = self._request.config.seed
-        return transfer.after, transferred(transfer, self._variables, self._mesh, seed, fitted)
+        def perplexity(converted: Sequence[Unit]) -> float:
+            kept = np.array([unit not in converted for unit in units], np.float32)
+            return gated.perplexity(kept if converted else None, self._plain_text)
 
-    def _transfer(self, layers: Sequence[LayerAddress]) -> Transfer:
-        config = self._request.with_layers(layers).model
-        return Transfer(self._teacher, self._teacher.clone(config=config))
+        variant = ",".join(dict.fromkeys(layer.variant(config.model) for layer in self._layers))
+        by_unit = dict(zip(units, gates.tolist(), strict=True))
+        return rank(by_unit, options, caches, perplexity, variant)
+
+    def student(self, units: Sequence[Unit]) -> Variables:
+        """The variables of the student in which these are converted. Other heads are unchanged."""
+        network, flat = self._network(units), flatten_dict(self._unchanged)
+        unchanged = Layerwise(self._network([]), self._unchanged)
+        for layer in dict.fromkeys(unit.layer for unit in units):
+            wholes = {
+                layer.variant(model.network.config): model.attention_weights(layer)
+                for model in (unchanged, self._converted)
+            }
+            own = wholes.get(layer.variant(network.config))
+            for path in place(layer.logits_path[:-1], unchanged.attention_weights(layer)):
+                del flat[path]
+            flat |= place(layer.logits_path[:-1], own or join_heads(network.config, layer, wholes))
+        wanted = abstract_variables(network, self._mesh)
+        return optax.tree.cast_like(rearranged(unflatten_dict(flat), wanted), wanted)
+
+    def _network(self, units: Sequence[Unit]) -> Network:
+        return self._teacher.clone(config=self._request.with_units(units).model)
+
+    def _transferred(self, network: Network) -> Variables:
+        """Only new weights are drawn under `jit`, which would copy any that it passed through."""
+        transfer, seed = Transfer(self._teacher, network), self._request.config.seed
+        shapes = flatten_dict(abstract_variables(unscanned(network), self._mesh))
+
+        def draw() -> Flat:
+            drawn = flatten_dict(initial_variables(unscanned(network), seed))
+            return {path: drawn[path] for path in transfer.new}
+
+        shardings = {path: shapes[path].sharding for path in transfer.new}
+        new = jax.jit(draw, out_shardings=shardings)() if shardings else {}
+        return transfer(self._variables, unflatten_dict(new))
 
     @functools.cached_property
-    def _to_all(self) -> Transfer:
-        return self._transfer(self._candidates)
+    def _unchanged(self) -> Variables:
+        """With no head converted, the student may still differ in its length or position bias."""
+        return self._transferred(self._network([]))
 
     def _caches(self) -> Caches:
-        networks = self._teacher, self._to_all.after
+        networks = self._teacher, self._network(self._candidates)
         before, after = (cache_bytes_by_layer(n, self._request.report_length) for n in networks)
-        saved = np.subtract(before, after).tolist()
-        return Caches(sum(before), {LayerAddress("decoder", n): x for n, x in enumerate(saved)})
+        saved = {
+            unit: (before[unit.number] - after[unit.number]) / self._layers[unit.layer]
+            for unit in self._candidates
+            if unit.side == "decoder"
+        }
+        return Caches(sum(before), saved)
+
+    def _draw(self, purpose: str, retrieval_share: float) -> Iterator[Pair]:
+        """Each purpose gets random examples of its own."""
+        config, self.read_text = self._request.config, True
+        with failing_together():
+            require_same({"the training data": self._data.record})
+        data = dataclasses.replace(config.data, retrieval_share=retrieval_share)
+        tasks = self._data.examples(dataclasses.replace(config, data=data))
+        return draw_examples(tasks, [config.seed, *purpose.encode()])
 
     @functools.cached_property
-    def _taught(self) -> Layerwise:
-        return Layerwise(self._teacher, self._variables, self._mesh)
+    def _plain_text(self) -> list[Batch]:
+        return batches_of(take_tokens(self._draw("perplexity", 0), MEASURED_TOKENS), self._mesh)
 
     @functools.cached_property
     def _converted(self) -> Layerwise:
-        """The model with every candidate converted. Its new weights are random until set."""
-        transfer, seed = self._to_all, self._request.config.seed
-        drawn = transferred(transfer, self._variables, self._mesh, seed)
-        return Layerwise(transfer.after, drawn, self._mesh)
+        """The network with every candidate converted, fitted and matched."""
+        config, options = self._request.config, self._request.options
+        network = self._network(self._candidates)
+        student = Layerwise(network, self._transferred(network))
 
-    @functools.cached_property
-    def _samples(self) -> tuple[list[Pair], list[Pair]]:
-        """The examples that layers are fitted on, and those that they are ranked on."""
-        config, tokens = self._request.config, self._request.options.tokens
-        self.read_text = True
-        with failing_together():
-            require_same({"the training data": self._data.record})
-        examples = draw_examples([each.examples for each in self._data.training], config.seed)
-        fitted = take_tokens(examples, tokens)
-        return fitted, take_tokens(examples, min(round(MEASURED_SHARE * tokens), MOST_MEASURED))
+        def is_trained(layer: LayerAddress) -> bool:
+            mixtures = layer.mixture(self._teacher.config), layer.mixture(network.config)
+            is_matched = options.match_steps > 0 and not keeps_all_parts(*mixtures)
+            return is_matched or fitting.needs_fitting(*mixtures)
 
-    @functools.cached_property
-    def _fitted(self) -> dict[LayerAddress, Flat]:
-        """Takes the sample through the teacher, and holds only one layer's inputs at a time.
+        if not (layers := list(filter(is_trained, self._layers))):
+            return student
+        pairs = take_tokens(self._draw("fitting", config.data.retrieval_share), options.tokens)
+        inputs = _Inputs(self._taught, batches_of(pairs, self._mesh))
+        for layer in with_progress(layers, "fitting layers"):
+            own = self._on_host(student.attention_weights(layer))
+            fit = functools.partial(self._fit, student, layer, own, inputs)
+            name = f"{layer.side}-{layer.number}-{self._layers[layer]}"
+            student.set_attention_weights(layer, self._remembered(name, own, fit))
+        return student
 
-        A layer that keeps all of its parts needs no fitting: it gives the same outputs.
-        """
-        transfer, fitted = self._to_all, {}
-        wanted = [x for x in self._candidates if not keeps_all_parts(*transfer.mixtures(x))]
-        if not wanted:
-            return {}
-        passes = [Pass(batch) for batch in batches_of(self._samples[0], self._mesh)]
-        layers = self._taught.layers
-        for layer in with_progress(layers[: layers.index(wanted[-1]) + 1], "fitting layers"):
-            if layer.number == 0:  # The student's position bias may not be the teacher's.
-                shared = self._converted.entered(layer, passes[0]).shared
-                bias = shared.position_bias if shared else Logits()
-            examples = [self._advance(layer, passes, number) for number in range(len(passes))]
-            if layer in wanted:
-                own = self._on_host(self._converted.attention_weights(layer))
-                fit = functools.partial(self._fit, layer, own, bias, examples)
-                fitted[layer] = self._remembered(f"{layer.side}-{layer.number}", own, fit)
-            examples.clear()  # This frees them before the next layer's are made.
-        return fitted
-
-    def _advance(self, layer: LayerAddress, passes: list[Pass], number: int) -> Example:
-        passes[number], (x, output) = self._taught.through(layer, passes[number])
-        batch, _, shared = passes[number]
-        assert shared is not None
-        return Example(LayerInput(x, real_tokens(batch, layer.side)), shared.mask, output)
-
-    def _fit(
-        self, layer: LayerAddress, own: Flat, bias: Logits, examples: Sequence[Example]
-    ) -> Flat:
-        config, options = self._converted.network.config, self._request.options
+    def _fit(self, model: Layerwise, layer: LayerAddress, own: Flat, inputs: "_Inputs") -> Flat:
+        config, options = model.network.config, self._request.options
         teacher, student = LayerMaps.of(self._teacher.config, layer), LayerMaps.of(config, layer)
-        length = fitting.piece_length(student, examples[0].input.x.shape[1])
-        taught = self._logit_weights(self._taught, teacher, layer, length)
-        start = self._logit_weights(self._converted, student, layer, length)
         with jax.set_mesh(self._mesh), config.matmul_precision():
+            examples = inputs.examples(layer)
+            # The student's position bias may not be the teacher's.
+            shared = model.entered(layer, Pass(inputs.passes[0].batch)).shared
+        assert shared is not None
+        if fitting.needs_fitting(teacher.mixture, student.mixture):
+            length = fitting.piece_length(student, examples[0].input.x.shape[1])
+            taught = self._logit_weights(self._taught, teacher, layer, length)
+            start = self._logit_weights(model, student, layer, length)
             # More batches than steps would only be copied, and never used.
             used = examples[: options.fit_steps] if student.mixture.local_part else examples
-            inputs = [fitting.in_pieces(student, example.input) for example in used]
-            found = LayerFit(teacher, student, options.fit_steps)(taught, start, inputs)
-            own = own | {(path[0], "logits", *path[1:]): found[path] for path in found}
-            arguments = config.attention_arguments(layer.side, layer.window(config))
-            attention = SynthesizerAttention(layer.variant(config), **arguments, parent=None)
-            return fitting.match_output(attention, own, bias, examples, options.match_steps)
+            with jax.set_mesh(self._mesh), config.matmul_precision():
+                pieces = [fitting.in_pieces(student, example.input) for example in used]
+                found = LayerFit(teacher, student, options.fit_steps)(taught, start, pieces)
+            own = own | place(("logits",), found)
+        matching = Matching(model.attention(layer), self._layers[layer], options.match_steps)
+        with jax.set_mesh(self._mesh), config.matmul_precision():
+            return matching(own, shared.position_bias, examples)
 
     def _logit_weights(
         self, model: Layerwise, maps: LayerMaps, layer: LayerAddress, length: int
     ) -> Weights:
-        weights = model.attention_weights(layer)
-        own = {(path[0], *path[2:]): weights[path] for path in weights if path[1] == "logits"}
+        own = select(("logits",), model.attention_weights(layer))
         stack = self._on_host(model.outside["params"].get(layer.side, {}).get("position_bias", {}))
         bias = maps.position_bias({"position_bias": stack}, length)
         return Weights(self._on_host(own), jax.device_get(bias))
@@ -190,6 +209,31 @@ class Surgery:
         """Returns float32, as the steps of fitting are too small for bfloat16 to hold."""
         whole = jax.jit(_as_it_is, out_shardings=replicated(self._mesh))(tree)
         return jax.tree.map(lambda array: np.asarray(array, np.float32), whole)
+
+
+class _Inputs:
+    """Takes a sample through the teacher only as far as is asked, and holds one layer's inputs."""
+
+    def __init__(self, teacher: Layerwise, batches: Sequence[Batch]) -> None:
+        self._teacher, self._ahead = teacher, iter(teacher.layers)
+        self.passes = [Pass(batch) for batch in batches]
+
+    def examples(self, layer: LayerAddress) -> list[Example]:
+        """Layers must be asked for in the network's order."""
+        teacher, passes, examples = self._teacher, self.passes, []
+        while (earlier := next(self._ahead)) != layer:
+            for number in range(len(passes)):
+                passes[number], _ = teacher.through(earlier, passes[number])
+        attention, own = teacher.attention(layer), teacher.attention_weights(layer)
+        for number in range(len(passes)):
+            passes[number], (x, _) = teacher.through(layer, passes[number])
+            batch, _, shared = passes[number]
+            assert shared is not None
+            heads = fitting.head_outputs(attention, own, shared.position_bias, x, shared.mask)
+            examples.append(
+                Example(LayerInput(x, real_tokens(batch, layer.side)), shared.mask, heads)
+            )
+        return examples
 
 
 def _as_it_is(tree: Any) -> Any:

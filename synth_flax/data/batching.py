@@ -64,10 +64,13 @@ def own_rows(plan: Plan, rows: np.ndarray) -> list[list[int]]:
     return [plan.rows[row] if row < len(plan.rows) else [] for row in rows]
 
 
-def collate(rows: Sequence[Sequence[Pair]], shape: Shape, packed: bool = False) -> Rows:
+def collate(
+    rows: Sequence[Sequence[Pair]], shape: Shape, packed: bool = False, weighted: bool = False
+) -> Rows:
+    """The `weights` are numbers if the batch is `weighted`, and otherwise booleans."""
     source, source_segments = np.zeros((2, len(rows), shape.source), np.int32)
     inputs, targets, segments = np.zeros((3, len(rows), shape.target), np.int32)
-    weights = np.zeros(targets.shape, bool)
+    weights = np.zeros(targets.shape, np.float32 if weighted else bool)
     for row, pairs in enumerate(rows):
         read = written = slice(0, 0)
         for segment, pair in enumerate(pairs, start=1):

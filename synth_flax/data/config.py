@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from synth_flax.ranges import Count, Natural, Positive, Share
+from synth_flax.ranges import Count, Natural, Positive, Probability, Share
 from synth_flax.roles import Role
 
 
@@ -50,6 +50,7 @@ class DataConfig:
 
     buckets: Annotated[Count, Role.BATCHES] = 4
     packing: Annotated[bool, Role.BATCHES] = False
+    retrieval_share: Annotated[Probability, Role.BATCHES] = 0.0
     eval_limit: Count | None = None
     cache_dir: Annotated[str | None, Role.MACHINE | Role.LOCAL] = None
 

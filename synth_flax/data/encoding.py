@@ -45,8 +45,8 @@ class Shape(NamedTuple):
 class Pair(NamedTuple):
     """The encoder reads `source`. The decoder reads `decoder[:-1]` and predicts `decoder[1:]`.
 
-    `scored` says which of those predictions count towards the loss, if not all do. A task whose
-    answers are not the next inputs gives them as `targets`.
+    `scored` says which of those predictions count towards the loss, if not all do, or gives each
+    one's weight. A task whose answers are not the next inputs gives them as `targets`.
     """
 
     source: np.ndarray

@@ -32,6 +32,7 @@ class Schedule:
     seed: int
     buckets: int
     packing: bool
+    weighted: bool = False
 
     def pool(self, number: int) -> tuple[np.ndarray, list[Plan]]:
         """A pool's examples as rows of (task, draw), and its batches, which index those rows."""
@@ -59,8 +60,9 @@ class Schedule:
         for task, examples in enumerate(self.tasks):
             own = wanted[picks[wanted, 0] == task]
             pairs.update(zip(own.tolist(), examples.read(picks[own, 1]), strict=True))
+        collate = functools.partial(batching.collate, packed=self.packing, weighted=self.weighted)
         return [
-            batching.collate([[pairs[i] for i in row] for row in batch], plan.shape, self.packing)
+            collate([[pairs[i] for i in row] for row in batch], plan.shape)
             for batch, plan in zip(batches, plans, strict=True)
         ]
 

@@ -11,9 +11,10 @@ import numpy as np
 from synth_flax.data.encoding import NO_TOKENS, Pair
 from synth_flax.data.tokenizers.base import Tokenizer
 from synth_flax.errors import UserError
-from synth_flax.inference.predictor import Continuation
+from synth_flax.inference.predictor import Continuation, Predictor
 from synth_flax.inference.token_ids import LONGER_CONTEXT
 from synth_flax.inference.trained_model import TrainedModel
+from synth_flax.models.networks import Variables
 from synth_flax.runtime.records import saved_config
 from synth_flax.tasks.datasets import TaskSources, Vocabulary
 from synth_flax.tasks.general import LanguageModeling
@@ -79,16 +80,46 @@ def pass_keys(
     if frame > length:
         log.warning(f"pass keys are left out: they take {frame} tokens, and the model {length}")
         return []
-    # An end token would tell the model that the keys belong to another document.
-    filler = text[~np.isin(text, list(model.tokenizer.special_ids))]
-    starts, results = np.arange(rows) * len(filler) // rows, []
-    for distance in sorted(set(distances or [0, *_doublings(32, length - frame)])):
-        between = filler.take(starts[:, None] + np.arange(distance), mode="wrap")
-        scored = list(map(_Prompt.around, prompts, between))
-        scores = model.predictor.token_scores(model.variables, scored)
-        found = [p.percent_found(s.is_greedy) for p, s in zip(prompts, scores, strict=True)]
-        results.append({"distance": distance, **_estimate(found)})
-    return results
+    filler = _without_special_tokens(text, model.tokenizer)
+    return [
+        _found(model.predictor, model.variables, prompts, filler, distance)
+        for distance in sorted(set(distances or [0, *_doublings(32, length - frame)]))
+    ]
+
+
+def distant_pass_keys(
+    predictor: Predictor, variables: Variables, text: np.ndarray, rows: int, keys: int, length: int
+) -> Row | None:
+    """`pass_keys` at the one distance that fills `length`, which is at least half of it.
+
+    A short prompt has fewer keys. The result is None if it has no room for one.
+    """
+    filler = _without_special_tokens(text, predictor.tokenizer)
+    for count in range(keys if len(filler) else 0, 0, -1):
+        prompts = [_Prompt.draw(predictor.tokenizer, row, count, 0) for row in range(rows)]
+        frame = max(len(prompt.told) + len(prompt.asked) for prompt in prompts)
+        if 2 * frame <= length:
+            return _found(predictor, variables, prompts, filler, length - frame)
+    return None
+
+
+def _without_special_tokens(text: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """An end token would tell the model that the keys belong to another document."""
+    return text[~np.isin(text, list(tokenizer.special_ids))]
+
+
+def _found(
+    predictor: Predictor,
+    variables: Variables,
+    prompts: Sequence["_Prompt"],
+    filler: np.ndarray,
+    distance: int,
+) -> Row:
+    starts = np.arange(len(prompts)) * len(filler) // len(prompts)
+    between = filler.take(starts[:, None] + np.arange(distance), mode="wrap")
+    scores = predictor.token_scores(variables, list(map(_Prompt.around, prompts, between)))
+    found = [p.percent_found(s.is_greedy) for p, s in zip(prompts, scores, strict=True)]
+    return {"distance": distance, **_estimate(found)}
 
 
 def loss_by_position(model: TrainedModel, text: np.ndarray, rows: int) -> list[Row]:

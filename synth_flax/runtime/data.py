@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from synth_flax.config.run import Config
-from synth_flax.data.examples import TrainingChunks, slices
+from synth_flax.data.examples import Examples, TrainingChunks, slices
+from synth_flax.data.retrieval import WithRetrieval
 from synth_flax.data.token_cache import CACHE_VERSION
 from synth_flax.data.tokenizers.building import build_tokenizer
 from synth_flax.errors import UserError
-from synth_flax.models.networks import Classifier
+from synth_flax.models.networks import Classifier, Decoder
 from synth_flax.tasks.datasets import SyntheticSources, TaskSources, TrainingSet, Vocabulary
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.masking import sentinels_for
@@ -96,6 +97,16 @@ class Data:
     def evaluation(self) -> list[EvaluationSet]:
         sources = task_sources(self.config)
         return [source.evaluation_set(self.vocabulary, self.config.limits) for source in sources]
+
+    def examples(self, config: Config) -> list[Examples]:
+        """Each task's training examples, with the retrieval rows that this config asks for."""
+        tasks = [each.examples for each in self.training]
+        if not (share := config.data.retrieval_share):
+            return tasks
+        if config.architecture is not Decoder:
+            raise UserError(f"data.retrieval_share is for language models, not for '{config.task}'")
+        tokenizer, window = self.vocabulary.tokenizer, max(config.model.windows("decoder"))
+        return [WithRetrieval(each, tokenizer, share, window, config.seed) for each in tasks]
 
     @property
     def record(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ Record = dict[str, Any]
 # What a conversion was made with, if it was saved before one of these keys existed.
 _CONVERT_KEYS = {
     **dict.fromkeys(("count", "cache_share", "perplexity_rise")),
-    **{"layers": [], "tokens": 8192, "fit_steps": 200, "match_steps": 0},
+    **{"layers": [], "tokens": 8192, "fit_steps": 200, "match_steps": 0, "gate_steps": 36},
 }
 # Sources that hold rows, and not running text. A name that does not show its format, as of a data
 # set in TFDS or on the Hub, counts as rows, since nobody would turn packing on for running text.
@@ -60,8 +60,12 @@ def _from_2_to_3(record: Record) -> Record:
 
 
 def _conversion_in_3(record: Record, made: Record) -> Record:
-    """The weights were cropped to the length of training. Version 0.1 also trained all of them."""
+    """The weights were cropped to the length of training. Version 0.1 also trained all of them.
+
+    Its ranking had no gates, so it is left out. The run still has it in its `ranking` folder.
+    """
     keys = made.get("convert keys", {})
+    made = {name: value for name, value in made.items() if name != "ranking"}
     made = made | {"cropped": True, "convert keys": _CONVERT_KEYS | keys}
     has_trained_all = "data" in record and not record["config"]["train"].get("freeze")
     return made | {"trains_all": True} if has_trained_all and "match_steps" not in keys else made

@@ -157,7 +157,7 @@ class Synthesizer(nn.Module):
         return None
 
     @nn.nowrap
-    def fan_in(self, name: str, array: jax.Array) -> int:
+    def fan_in(self, name: str, array: jax.Array) -> float:
         """How many inputs each output of a weight adds up. Fitting scales its steps by that."""
         return array.shape[-2] if name.endswith("kernel") else 1
 

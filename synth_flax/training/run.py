@@ -87,13 +87,14 @@ def prepare_run(
             require_same(_digests(start, data, record))
 
         schedule = Schedule(
-            tasks=[each.examples for each in data.training],
+            tasks=data.examples(config),
             weights=data.mixing_weights,
             limits=config.limits,
             batch_size=config.train.batch_size,
             seed=config.seed,
             buckets=config.data.buckets,
             packing=config.data.packing,
+            weighted=config.data.retrieval_share > 0,
         )
     mode = MODES[config.parallel.mode](plan.step, mesh, shardings(plan.abstract))
     predictor = Predictor(plan.network, tokenizer, mesh, config.train.rows_at_once)

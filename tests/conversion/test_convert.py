@@ -12,15 +12,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 import synth_flax
 from synth_flax.cli.main import main
-from synth_flax.conversion import converting, ranking, surgery
+from synth_flax.conversion import converting, gates, surgery
 from synth_flax.conversion.converting import convert
-from synth_flax.conversion.request import Request
+from synth_flax.conversion.request import Request, Unit
 from synth_flax.errors import UserError
-from synth_flax.models.parameters import LayerAddress
 from synth_flax.pretrained.locate import open_model
 from synth_flax.runtime.configuring import read_config
 from synth_flax.runtime.records import saved_config
-from synth_flax.runtime.restoring import saved_network, saved_vocabulary
+from synth_flax.runtime.restoring import saved_vocabulary
 from synth_flax.storage.checkpoints import CheckpointWriter
 from synth_flax.training.start import Origin
 from synth_flax.training.trainer import train
@@ -32,17 +31,14 @@ TEACHER, HUGGING_FACE = str(TINY_GPT2), TINY_GPT2.parent
 
 @pytest.fixture
 def keys(tmp_path):
-    return [f"data.train={write_text(tmp_path / 'a.txt')}", "convert.tokens=256"]
+    text = write_text(tmp_path / "a.txt")
+    return [f"data.train={text}", "convert.tokens=256", "convert.gate_steps=8"]
 
 
 @pytest.fixture
 def untimed(monkeypatch):
     """Timing compiles four more programs, so only the tests of the report have it."""
-
-    def qualities(models, *_):
-        return {name: model.quality for name, model in models.items()}
-
-    return lambda: monkeypatch.setattr(converting, "compare_models", qualities)
+    return lambda: monkeypatch.setattr(converting, "compare_costs", lambda *_: [{}, {}])
 
 
 def test_a_mixture_needs_no_text_and_writes_what_the_teacher_does(tmp_path):
@@ -92,13 +88,13 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(
 
     out = tmp_path / "out"
     keys += ["model.attention=random", "convert.count=1", "train.steps=4", "train.log_every=1"]
-    keys += ["train.checkpoint_every=2"]
+    keys += ["train.checkpoint_every=2", "train.batch_size=4", "convert.match_steps=0"]
     done = convert(str(teacher), str(out), keys)
     layers, before, after = done.layers, done.before, done.after
     assert list(map(str, layers)) == ["decoder:1"]
     assert after["cache_bytes"] == 3 / 4 * before["cache_bytes"] == 3 * 16 * 8 * 4
     assert after["loss"] == pytest.approx(before["loss"], abs=0.05)
-    assert after["length"] == 16 and after["copy_accuracy"] == before["copy_accuracy"]
+    assert after["length"] == 16 and done.unrecovered["loss"] != after["loss"]
     assert after["prefill_tokens_per_second"] > 0 < after["decode_tokens_per_second"]
     untimed()
     trained = flatten_dict(synth_flax.load(out).variables, sep="/")
@@ -115,7 +111,8 @@ def test_the_cheapest_layer_is_chosen_and_recovery_resumes_exactly(
     devices(1)
     shutil.rmtree(out / "checkpoints" / "4")
     earlier = snapshot(out / "checkpoints")
-    assert convert(str(teacher), str(out), keys, overwrite=True).ranking.chosen == 1
+    again = convert(str(teacher), str(out), keys, overwrite=True)
+    assert (again.ranking, again.unrecovered) == (done.ranking, done.unrecovered)
     assert earlier.items() < snapshot(out / "checkpoints").items()
     assert logged(out) == losses and len(losses) == 4
     chex.assert_trees_all_equal(synth_flax.load(out).variables, variables)
@@ -143,7 +140,7 @@ def test_choosing_resumes_where_it_stopped_and_ends_as_if_it_had_not(
     teacher, calls = str(HUGGING_FACE / "tiny_llama"), []
     keys += ["model.attention=local_dense", "model.window=4", "model.max_length=16"]
     keys += ["convert.cache_share=0.6", "convert.report_length=64", "train.steps=0"]
-    keys += ["convert.fit_steps=3", "convert.match_steps=3"]
+    keys += ["convert.fit_steps=3", "convert.match_steps=3", "convert.gate_steps=3"]
 
     def noted(owner, name):
         method = getattr(owner, name)
@@ -156,24 +153,23 @@ def test_choosing_resumes_where_it_stopped_and_ends_as_if_it_had_not(
 
         monkeypatch.setattr(owner, name, call)
 
-    noted(surgery.Surgery, "_fit"), noted(ranking.Trials, "_sums")
+    noted(surgery.Surgery, "_fit"), noted(gates.Gated, "gradient")
     out, stops = tmp_path / "out", (2, 5)
     for _ in stops:
         with pytest.raises(KeyboardInterrupt):
             convert(teacher, str(out), keys)
     assert not out.exists()
     # A file that a full disk cut short is made again.
-    next(tmp_path.glob("out.*/*decoder-0.npz")).write_bytes(b"PK\3\4")
+    next(tmp_path.glob("out.*/*decoder-0-*.npz")).write_bytes(b"PK\3\4")
     result = CliRunner().invoke(main, ["convert", teacher, str(out), *keys])
-    assert calls == ["_fit"] * 3 + ["_sums"] * 2 + ["_fit"] + ["_sums"] * 3
-    assert "copy_divergence" in result.stdout and "cache_share" in result.stdout
+    assert calls == ["_fit"] * 3 + ["gradient"] * 2 + ["_fit"] + ["gradient"] * 2
+    assert "head 0" in result.stdout and "that became local_dense" in result.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "out"]
     assert {path.suffix for path in (out / "ranking").iterdir()} == {".csv", ".png", ".pdf", ".svg"}
 
-    assert len(convert(teacher, str(tmp_path / "whole"), keys).layers) == 1
-    assert (
-        len({(tmp_path / run / "ranking/curve.csv").read_text() for run in ("out", "whole")}) == 1
-    )
+    convert(teacher, str(tmp_path / "whole"), keys)
+    tables = {(tmp_path / run / "ranking/gates.csv").read_text() for run in ("out", "whole")}
+    assert len(tables) == 1
     student = synth_flax.load(out, ["model.max_length=4096"])
     chex.assert_trees_all_equal(student.variables, synth_flax.load(tmp_path / "whole").variables)
 
@@ -187,10 +183,16 @@ def test_a_window_that_spans_the_input_changes_no_output(tmp_path, name, untimed
     labels = teacher.labels or [""]
     rows = [row | {"label": labels[n % len(labels)]} for n, row in enumerate(rows)]
     keys = [f"data.train={write_rows(tmp_path / 'a.jsonl', rows)}", "model.max_length=16"]
-    keys += ["model.attention=local_dot_product", "convert.tokens=1", "convert.count=1"]
+    keys += [
+        "model.attention=local_dot_product",
+        "convert.gate_steps=2",
+        "convert.perplexity_rise=1e-3",
+    ]
     keys += ["train.steps=0", "data.eval_limit=1", "decode.max_new_tokens=1"]
     done = convert(str(folder), str(out), keys)
-    assert max(abs(row["divergence"]) for row in done.ranking.layers + done.ranking.curve) < 1e-5
+    perplexities = [row["perplexity"] for row in done.ranking.curve]
+    assert len(perplexities) > 1 and max(perplexities) == pytest.approx(min(perplexities), 1e-4)
+    assert all(row["converted"] for row in done.ranking.gates)
     ids = [np.arange(3, 11)[None]] * (2 if name == "t5" else 1)
     np.testing.assert_allclose(synth_flax.load(out).logits(*ids), teacher.logits(*ids), atol=1e-4)
 
@@ -198,7 +200,8 @@ def test_a_window_that_spans_the_input_changes_no_output(tmp_path, name, untimed
 def test_a_recovery_that_began_on_every_weight_goes_on_so(tmp_path, keys, untimed):
     untimed()
     out, keys = str(tmp_path / "out"), [*keys, "model.attention=random+dot_product"]
-    convert(TEACHER, out, [*keys, "train.steps=1", "train.freeze="])
+    old_defaults = ["data.retrieval_share=0", "train.batch_size=4", "convert.gate_steps=36"]
+    convert(TEACHER, out, [*keys, *old_defaults, "train.steps=1", "train.freeze="])
     # As version 0.1 saved it: with nothing frozen, and with fewer keys.
     file = tmp_path / "out/checkpoints/1/run/metadata"
     record = json.loads(file.read_text()) | {"format_version": 2}
@@ -206,7 +209,7 @@ def test_a_recovery_that_began_on_every_weight_goes_on_so(tmp_path, keys, untime
     fewer = {"layers": [], "count": None, "tokens": 256, "fit_steps": 200}
     record["lineage"]["conversion"]["convert keys"] = fewer
     file.write_text(json.dumps(record))
-    convert(TEACHER, out, [*keys, "train.steps=2"])
+    convert(TEACHER, out, [*keys, "convert.gate_steps=36", "train.steps=2"])
     saved = open_model(out)
     assert saved.step == 2 and saved_config(saved).train.freeze == ()
 
@@ -220,17 +223,19 @@ def test_a_local_student_keeps_one_sink_unless_told_otherwise():
     assert sinks("model.attention=random") == 0
 
 
-def test_a_new_window_is_for_all_of_a_teachers_local_layers_or_is_refused():
+def test_a_layer_that_stays_keeps_its_window_and_new_sinks_are_for_all_local_layers():
     saved = open_model(HUGGING_FACE / "tiny_mistral")
 
-    def candidates(*keys):
-        request = Request.read(saved, str(saved.path), "out", [*keys, "model.window=2"])
-        return request.candidates(saved_network(saved))
+    def read(*keys):
+        return Request.read(saved, str(saved.path), "out", keys)
 
-    assert len(candidates("model.attention=local_dot_product")) == 2
+    request = read("model.window=2", "convert.cache_share=0.8")
+    first, second = request.candidates()
+    assert (first.head, request.with_units([second]).model.window) == (None, (4, 2))
+    assert len(read("model.attention=local_dot_product", "model.sinks=1").candidates()) == 2
     for key in "convert.count=1", "convert.layers=0", "convert.cache_share=0.7":
         with pytest.raises(UserError, match=r"has model\.window=4 .* convert every local layer"):
-            candidates("model.attention=local_random", key)
+            read("model.attention=local_random", "model.sinks=1", key).candidates()
 
 
 def test_recovery_trains_what_scanning_stacks_with_a_converted_layer():
@@ -240,7 +245,7 @@ def test_recovery_trains_what_scanning_stacks_with_a_converted_layer():
         )
         teacher = dataclasses.replace(request.teacher, attention=("dot_product", "dense"))
         request = dataclasses.replace(request, teacher=teacher)
-        return request.with_layers([LayerAddress("decoder", 0)]).train.freeze
+        return request.with_units([Unit("decoder", 0)]).train.freeze
 
     first, second = (f"!decoder/layer_{number}/attention/*" for number in (0, 1))
     assert (freeze(), freeze("model.scan=true")) == (("*", first), ("*", first, second))
@@ -261,6 +266,7 @@ def test_an_encoder_alone_is_converted_on_a_mesh(tmp_path, devices):
     run = FIXTURES / "format_1" / "translation"
     keys = [f"data.train={run}/data.jsonl", "model.encoder_attention=fixed_random"]
     keys += ["train.steps=0", "convert.tokens=400", "decode.max_new_tokens=1", "parallel.fsdp=2"]
+    keys += ["convert.match_steps=2"]
     done = convert(str(run), str(tmp_path / "out"), keys)
     layers, before, after = done.layers, done.before, done.after
     assert list(map(str, layers)) == ["encoder:0", "encoder:1"]
@@ -283,6 +289,8 @@ def test_an_encoder_alone_is_converted_on_a_mesh(tmp_path, devices):
         (["model.attention=random", "model.width=16"], "model.width was 8"),
         (["model.attention=random", "task=classification"], "keeps the kind of model"),
         (["model.attention=random", "model.max_length=3_000_000"], "factorized_random"),
+        (["model.attention=random|dot_product"], "one variant for all of a layer's heads"),
+        (["convert.cache_share=0.1"], "a smaller model.window"),
         (["model.attention=random", "workdir=elsewhere"], "in place of workdir"),
     ],
 )

@@ -11,12 +11,14 @@ from synth_flax import SynthesizerAttention
 from synth_flax.attention.logits import Logits
 from synth_flax.attention.mask import Mask
 from synth_flax.conversion.fitting import (
+    OUTPUT_KERNEL,
     Example,
     LayerFit,
+    Matching,
     Weights,
+    head_outputs,
     in_pieces,
     log_mean_attention,
-    match_output,
 )
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps
 from synth_flax.layers.config import ModelConfig
@@ -149,24 +151,46 @@ def test_each_piece_of_a_long_row_begins_with_its_sink():
     assert pieces.valid.sum(1).tolist() == [128, 128, 128, 2]
 
 
-def test_matching_brings_the_output_nearer_on_unseen_text_and_ignores_padding():
+def taught_example(teacher, taught, batch):
+    """Its padding has outputs that would ruin the matching if they counted."""
+    heads = head_outputs(teacher, taught, Logits(), batch.x, Mask(True))
+    return Example(batch, Mask(True), np.where(batch.valid[..., None, None], heads, 1e3))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_matching_brings_each_groups_output_nearer_on_unseen_text(groups):
     teacher, student = (
-        SynthesizerAttention(variant, 2, causal=True, window=3, sinks=1)
+        SynthesizerAttention(variant, 4, causal=True, window=3, sinks=1, num_kv_heads=2)
         for variant in ("dot_product", "local_dense")
     )
     unseen, keys = inputs([6] * 64, seed=9).x, jax.random.split(jax.random.key(0))
-    taught, start = jax.jit(teacher.init)(keys[0], unseen), jax.jit(student.init)(keys[1], unseen)
-    teach, apply = jax.jit(teacher.apply), jax.jit(student.apply)
-    examples = [
-        Example(each, Mask(True), np.where(each.valid[..., None], teach(taught, each.x), 1e3))
-        for each in (inputs([6, 4] * 32, seed) for seed in range(4))
-    ]
-    own = match_output(student, flatten_dict(start), Logits(), examples, 300)
-    before, after = (
-        np.square(apply(each, unseen) - teach(taught, unseen)).mean()
-        for each in (start, unflatten_dict(own))
+    taught = flatten_dict(jax.jit(teacher.init)(keys[0], unseen))
+    start = flatten_dict(jax.jit(student.init)(keys[1], unseen))
+    start[OUTPUT_KERNEL] = taught[OUTPUT_KERNEL]
+    examples = [taught_example(teacher, taught, inputs([6, 4] * 32, seed)) for seed in range(4)]
+    own = Matching(student, groups, 300)(start, Logits(), examples)
+
+    def output(layer, weights, heads):
+        kernel = weights[OUTPUT_KERNEL] * heads[:, None, None]
+        return jax.jit(layer.apply)(unflatten_dict(weights | {OUTPUT_KERNEL: kernel}), unseen)
+
+    for heads in np.eye(groups, dtype="f").repeat(4 // groups, 1):
+        wanted = output(teacher, taught, heads)
+        before, after = (np.square(output(student, x, heads) - wanted).mean() for x in (start, own))
+        assert after < 0.3 * before
+
+
+def test_a_head_is_matched_the_same_whatever_the_other_heads_are_taught():
+    layer, x = SynthesizerAttention("local_dense", 2, causal=True, window=3), inputs([6] * 8)
+    start = flatten_dict(jax.jit(layer.init)(jax.random.key(0), x.x))
+    wanted = np.random.default_rng(0).normal(size=(8, LENGTH, 2, 4)).astype("f")
+    first, second = (
+        Matching(layer, 2, 1)(start, Logits(), [Example(x, Mask(True), each)])
+        for each in (wanted, wanted * np.float32([[1], [-1]]))
     )
-    assert after < 0.3 * before
+    for path in start:
+        np.testing.assert_allclose(first[path][0], second[path][0], atol=1e-5)
+    assert abs(first[OUTPUT_KERNEL][1] - second[OUTPUT_KERNEL][1]).max() > 1e-3
 
 
 def test_matching_learns_a_gate_in_a_few_steps():
@@ -174,7 +198,6 @@ def test_matching_learns_a_gate_in_a_few_steps():
     start = flatten_dict(jax.jit(layer.init)(jax.random.key(0), x.x))
     gate = ("params", "logits", "local_gated", "output_gate", "kernel")
     taught = start | {gate: np.random.default_rng(0).normal(size=start[gate].shape).astype("f")}
-    apply = jax.jit(lambda own: layer.apply(unflatten_dict(own), x.x))
-    own = match_output(layer, start, Logits(), [Example(x, Mask(True), apply(taught))], 60)
+    own = Matching(layer, 1, 60)(start, Logits(), [taught_example(layer, taught, x)])
     assert np.corrcoef(own[gate].ravel(), taught[gate].ravel())[0, 1] > 0.7
     assert own[gate].std() > 0.3
