@@ -1,4 +1,4 @@
-"""What `convert` shows its user: a table of scores, and a map of the heads as text and as a plot."""
+"""What `convert` shows its user: a table of scores, and a map of the heads."""
 
 import csv
 import io

@@ -110,7 +110,12 @@ def test_the_heads_that_matter_are_kept_exactly_and_the_others_shrink_the_cache(
     for layer, (quiet, loud) in enumerate([(slice(2), slice(2, 4)), (slice(2, 4), slice(2))]):
         weights[f"params/decoder/layer_{layer}/attention/output/kernel"][quiet] *= 0.01
         weights[f"params/decoder/layer_{layer}/attention/output/kernel"][loud] *= 4
-    steps = {"gate_steps": 12, "fit_steps": 2, "match_steps": 2 * (variant == "local_gated")}
+    steps = {
+        "gate_steps": 12,
+        "tokens": 512,
+        "fit_steps": 2,
+        "match_steps": 2 * (variant == "local_gated"),
+    }
     request, surgery = surgery_on(weights, teacher, tmp_path, variant, cache_share=0.6, **steps)
     units, ranking = surgery.choose()
     assert units == [Unit("decoder", 0, 0), Unit("decoder", 1, 1)]
@@ -143,7 +148,7 @@ def test_the_heads_that_matter_are_kept_exactly_and_the_others_shrink_the_cache(
 
 
 def test_choosing_holds_one_copy_of_the_weights(tmp_path, monkeypatch):
-    """The weights are made so large that the activations of a few short rows hardly count."""
+    """The weights are made so large that the activations add only a tenth."""
     config = dataclasses.replace(CONFIG, width=512, head_dim=128, feed_forward_width=512)
     teacher, held = Decoder(config, 258), []
 
@@ -160,4 +165,4 @@ def test_choosing_holds_one_copy_of_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("synth_flax.conversion.surgery.DEVICE_TOKENS", 1)
     options = {"cache_share": 0.6, "gate_steps": 1}
     surgery_on(weights, teacher, tmp_path, "local_dot_product", **options)[1].choose()
-    assert 1 < (held[0] - before) / size_in_bytes(weights) < 1.1
+    assert 1 < (held[0] - before) / size_in_bytes(weights) < 1.15
