@@ -28,7 +28,7 @@ BRIEF = "decode.long_prompt=window decode.max_new_tokens=2 decode.beam_size=1"
 SMALLER = {
     "train": f"{SHORT} {BRIEF}",
     "compare": f"{SHORT} {BRIEF}",
-    "convert": f"{SHORT} {BRIEF} convert.tokens=16 convert.fit_steps=1",
+    "convert": f"{SHORT} {BRIEF} convert.tokens=16 convert.fit_steps=1 convert.gate_steps=1",
     "evaluate": f"{BRIEF} data.eval_limit=2",
     "generate": BRIEF,
     "inspect": f"{BRIEF} --examples 1",

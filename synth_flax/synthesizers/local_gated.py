@@ -33,5 +33,9 @@ class LocalGated(LocalSynthesizer):
         width, size = self.spec.width, self.spec.head_dim
         return Cost(per_token=width * (size + 1) + size * (self.entries + 1 + size))
 
+    def fan_in(self, name: str, array: jax.Array) -> float:
+        """The scores are scaled down, so `convert` takes larger steps on their weights."""
+        return super().fan_in(name, array) / (self.spec.width if "score" in name else 1)
+
     def linear_in(self) -> tuple[str, ...]:
         return ("kernel", "bias", "hidden_score", "input_score")

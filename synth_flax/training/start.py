@@ -1,11 +1,9 @@
 """What a run starts from: a checkpoint, another model's weights or nothing, and any teacher."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, get_args
 
 import jax
-from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from synth_flax.config.keys import differences, keys_of
@@ -16,7 +14,6 @@ from synth_flax.errors import UserError
 from synth_flax.layers.config import Side
 from synth_flax.layers.layer_groups import regroup_layers
 from synth_flax.models.networks import Variables
-from synth_flax.models.parameters import Path
 from synth_flax.models.shapes import initial_variables
 from synth_flax.pretrained.locate import open_model
 from synth_flax.roles import Role
@@ -35,25 +32,6 @@ from synth_flax.storage.saved import SavedModel, newest_whole
 from synth_flax.tasks.datasets import Vocabulary
 from synth_flax.training.schedule import has_cooled
 from synth_flax.transfer.weights import Transfer
-
-
-def transferred(
-    transfer: Transfer,
-    variables: Variables,
-    mesh: Mesh,
-    seed: int,
-    replacements: Mapping[Path, Any] | None = None,
-) -> Variables:
-    """The variables of `transfer.after`, from those of `transfer.before`."""
-    wanted = abstract_variables(transfer.after, mesh)
-    if transfer.changes_nothing and not replacements:
-        return rearranged(variables, wanted)
-
-    def build(variables: Variables, replacements: dict[Path, Any]) -> Variables:
-        moved = transfer(variables, initial_variables(transfer.after, seed))
-        return regroup_layers(unflatten_dict(flatten_dict(moved) | replacements), wanted)
-
-    return jax.jit(build, out_shardings=shardings(wanted))(variables, dict(replacements or {}))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +92,14 @@ class Origin:
         _, variables = newest_whole(
             self.saved, lambda saved: restore_variables(saved, self.transfer.before, mesh)
         )
-        return transferred(self.transfer, variables, mesh, seed)
+        transfer, wanted = self.transfer, abstract_variables(self.transfer.after, mesh)
+        if transfer.changes_nothing:
+            return rearranged(variables, wanted)
+
+        def build(old: Variables) -> Variables:
+            return regroup_layers(transfer(old, initial_variables(transfer.after, seed)), wanted)
+
+        return jax.jit(build, out_shardings=shardings(wanted))(variables)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,12 +52,12 @@ def test_any_task_of_format_1_may_need_a_plugin(migrated):
 
 def test_a_first_release_conversion_that_has_trained_goes_on_with_every_weight(migrated):
     def conversion(keys, *arguments, **options):
-        lineage = {"conversion": {"convert keys": keys}}
+        lineage = {"conversion": {"convert keys": keys, "ranking": {"chosen": 1}}}
         record = migrated("format_1/converted", *arguments, lineage=lineage, **options)
         return record["lineage"]["conversion"]
 
     made = conversion({"tokens": 16})
-    assert made["trains_all"] and made["cropped"]
+    assert made["trains_all"] and made["cropped"] and "ranking" not in made
     assert (made["convert keys"]["tokens"], made["convert keys"]["match_steps"]) == (16, 0)
     assert "trains_all" not in conversion({"match_steps": 0})
     assert "trains_all" not in conversion({}, without=["data"])

@@ -1,7 +1,6 @@
 """Every way to read a text gives the model what its training did, within its context."""
 
 import dataclasses
-import types
 
 import numpy as np
 import pytest
@@ -39,10 +38,8 @@ def test_a_packed_model_and_its_copies_read_the_token_that_began_each_document(
     assert exported.begin(exported.encode("abcdefgh")).tolist() == as_trained.tolist()
 
     # A part that joins a mixture starts silent, so the student must score as its teacher does.
-    monkeypatch.setattr(converting, "compare_models", lambda models, *_: models)
-    monkeypatch.setattr(converting, "_measured", lambda *_: types.SimpleNamespace(quality={}))
     keys = ["model.attention=" + "+".join([*model.config.model.variants("decoder"), "dense"])]
-    synth_flax.convert(tmp_path / "run", tmp_path / "student", [*keys, "train.steps=0"])
+    converting.begin(f"{tmp_path}/run", f"{tmp_path}/student", [*keys, "train.steps=0"])
     (converted,) = synth_flax.load(tmp_path / "student").score(["abc"], ["defgh"])
     np.testing.assert_allclose(converted, scores[1], atol=1e-5)
 

@@ -15,8 +15,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionS
 
 from synth_flax import SynthesizerAttention
 from synth_flax.benchmark.planning import lower_train_step
+from synth_flax.conversion.costs import compare_costs
 from synth_flax.conversion.layerwise import Layerwise
-from synth_flax.conversion.report import Measured, compare_models
 from synth_flax.conversion.request import ConvertConfig, Request
 from synth_flax.conversion.surgery import Surgery
 from synth_flax.data.encoding import Pair
@@ -100,11 +100,13 @@ def tpus(monkeypatch):
         return OnlyLowered(jitted, tpus) if is_ours else jitted
 
     monkeypatch.setattr(jax, "jit", jit)
-    for part in ("fitting", "layerwise", "ranking"):
+    for part in ("fitting", "layerwise", "gates"):
         module = sys.modules[f"synth_flax.conversion.{part}"]
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.stages.Wrapped):
                 monkeypatch.setattr(module, name, OnlyLowered(value, tpus))
+    # Programs that are only lowered give arrays on the host, which have no sharding to copy.
+    monkeypatch.setattr(Layerwise, "set_attention_weights", lambda *_: None)
     return tpus
 
 
@@ -154,7 +156,8 @@ def lower_conversion(config, tpus, **keys):
     """From a dot product."""
     before = dataclasses.replace(config.model, attention=("dot_product",))
     teacher, variables, vocabulary = model_of(dataclasses.replace(config, model=before), tpus.mesh)
-    options = ConvertConfig(**keys or {"layers": ("0",)}, tokens=1, fit_steps=1, match_steps=1)
+    steps = {"fit_steps": 1, "match_steps": 1, "gate_steps": 1}
+    options = ConvertConfig(**keys or {"layers": ("0",)}, tokens=1, **steps)
     request = Request(config, options, before, names_data=True)
     data = Data(config, vocabulary)
     surgery = Surgery(request, data, teacher, variables, tpus.mesh, lambda *given: given[2]())
@@ -174,18 +177,19 @@ def test_converting(tpus, text, variant):
     assert KERNEL in lower_conversion(configure(variant, f"data.train={text}"), tpus)
 
 
-def test_ranking(tpus, text, monkeypatch):
-    # Programs that are only lowered give arrays on the host, which have no sharding to copy.
-    monkeypatch.setattr(Layerwise, "set_attention_weights", lambda *_: None)
-    config = configure("local_dot_product", "model.num_layers=2", f"data.train={text}")
-    assert "jit__compare" in lower_conversion(config, tpus, count=1)
+def test_learning_gates(tpus, text, monkeypatch):
+    grad = jax.grad
+    monkeypatch.setattr(jax, "grad", lambda loss: OnlyLowered(real_jit(grad(loss)), tpus))
+    config = configure("local_dot_product", f"data.train={text}")
+    assert "_run_gated_block" in lower_conversion(config, tpus, cache_share=0.6)
 
 
 def test_the_speed_that_convert_reports(tpus):
     config = configure("dot_product")
     network, variables, _ = model_of(config, tpus.mesh)
     with pytest.raises(pytest.fail.Exception, match="nothing can be compiled"):
-        compare_models({"before": Measured(network, variables, {})}, config.limits, tpus.mesh)
+        request = Request(config, ConvertConfig(), config.model, names_data=False)
+        compare_costs([(network, variables)], request, tpus.mesh)
     assert KERNEL in tpus.take_programs()
 
 

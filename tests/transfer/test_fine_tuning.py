@@ -10,9 +10,7 @@ import yaml
 
 import synth_flax
 from synth_flax.conversion import converting
-from synth_flax.conversion.request import Request
 from synth_flax.errors import UserError
-from synth_flax.pretrained.locate import open_model
 from synth_flax.runtime.configuring import read_config
 from synth_flax.training.run import prepare_run
 from synth_flax.training.trainer import train, train_run
@@ -109,9 +107,7 @@ def test_lora_trains_new_and_grown_weights_also_once_its_origin_is_gone(tmp_path
 def test_lora_trains_the_new_weights_of_a_conversion(tmp_path):
     keys = ["model.attention=random+dot_product", "lora.rank=1", "train.steps=2"]
     keys += [f"data.train={write_text(tmp_path / 'a.txt')}", "train.batch_size=2"]
-    request = Request.read(open_model(TINY_GPT2), str(TINY_GPT2), f"{tmp_path}/run", keys)
-    job = converting._checked(open_model(TINY_GPT2), str(TINY_GPT2), request)
-    config = converting._begin(job, str(TINY_GPT2), overwrite=False).config
+    config = converting.begin(str(TINY_GPT2), f"{tmp_path}/run", keys)[1].config
     trained = named_leaves(prepare_run(config).plan.abstract.optimizer)
     assert any(name.startswith("decoder/layer_0/attention/logits/random/") for name in trained)
 
