@@ -25,17 +25,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices")]
 TINY = "model.width=32 model.head_dim=2 model.num_layers=1"
 SHORT = "model.max_length=16 train.steps=1 train.batch_size=2 data.buckets=1 data.eval_limit=2"
 BRIEF = "decode.long_prompt=window decode.max_new_tokens=2 decode.beam_size=1"
+HASTY = "convert.tokens=16 convert.fit_steps=1 convert.match_steps=1 convert.gate_steps=1"
 SMALLER = {
     "train": f"{SHORT} {BRIEF}",
     "compare": f"{SHORT} {BRIEF}",
-    "convert": f"{SHORT} {BRIEF} convert.tokens=16 convert.fit_steps=1 convert.gate_steps=1",
+    "convert": f"{SHORT} {BRIEF} {HASTY}",
     "evaluate": f"{BRIEF} data.eval_limit=2",
     "generate": BRIEF,
     "inspect": f"{BRIEF} --examples 1",
     "benchmark": "--length 4 --batch 1 --repeats 1 --variants random",
     "study/race.py": f"{TINY} {SHORT} train.steps=2 --gpt-steps 2",
 }
-SHRUNKEN_VALUES = {"convert.count=3": "convert.count=1", "convert.match_steps=200": "seed=0"}
+SHRUNKEN_VALUES = {"convert.count=3": "convert.count=1"}
 GLUE = {
     "SST-2": "sentence\tlabel\n" + "good\t1\nbad\t0\n",
     "CoLA": "a\t1\t\tgood\nb\t0\t*\tbad\n",
@@ -47,9 +48,10 @@ GLUE = {
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    """For the models on the Hub. The second is made when it is first wanted."""
+    """For the models on the Hub. The last is made when it is first wanted."""
     return {
         "hf:distilbert/distilgpt2": TINY_GPT2,
+        "hf:HuggingFaceTB/SmolLM2-135M": TINY_GPT2.parent / "tiny_llama",
         "hf:google-t5/t5-small": tmp_path_factory.mktemp("t5"),
     }
 

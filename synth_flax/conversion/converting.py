@@ -73,17 +73,15 @@ class Conversion:
 def convert(model: str, out: str, overrides: Iterable[str], overwrite: bool = False) -> Converted:
     job, (units, ranking, config) = begin(model, out, overrides, overwrite)
     tokenizer, labels = job.data.vocabulary
-    scorer = Scorer(
-        config, job.mesh, with_first_token(tokenizer, job.teacher.saved), labels, job.scored
-    )
+    tokenizer = with_first_token(tokenizer, job.teacher.saved)
     teacher = job.teacher.transfer.after
     student = teacher.clone(config=config.model)
+    context = teacher.config.length("decoder")
+    scorer = Scorer(config, context, job.mesh, tokenizer, labels, job.scored)
 
-    unrecovered, scored, saved = {}, None, {}
-    if config.train.steps:
-        saved = _unrecovered(scorer, student, out)
-        unrecovered = saved.get("unrecovered", {})
-        scored = train_run(prepare_run(config, data=job.data))
+    saved = _unrecovered(scorer, student, out) if config.train.steps or open_model(out).step else {}
+    unrecovered = saved.get("unrecovered", {})
+    scored = train_run(prepare_run(config, data=job.data)) if config.train.steps else None
     last, variables = _newest(out, student, job.mesh)
     after = scorer(student, variables, scored)
     # The teacher is read again, so that no second copy of it was held during the recovery.

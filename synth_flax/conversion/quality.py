@@ -28,9 +28,13 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """`config` is the student's. Without evaluation data, `sets` is empty and so are the scores."""
+    """`config` is the student's, and `context` is a length that both models take.
+
+    Without evaluation data, `sets` is empty and so are the scores.
+    """
 
     config: Config
+    context: int
     mesh: Mesh
     tokenizer: Tokenizer
     labels: Sequence[str]
@@ -52,7 +56,7 @@ class Scorer:
         examples = itertools.islice(in_turn([each.examples for each in self.sets]), FILLER_EXAMPLES)
         text = np.concatenate([pair.decoder[1:] for pair in examples])
         wanted = max(PROMPT_LENGTH, 4 * max(config.model.windows("decoder")))
-        length = min(wanted, config.model.length("decoder"))
+        length = min(wanted, self.context)
         found = distant_pass_keys(predictor, variables, text, PROMPTS, KEYS_IN_A_PROMPT, length)
         if found is None:
             return scores
