@@ -100,7 +100,7 @@ def test_a_model_trained_here_keeps_its_outputs(family, tmp_path):
         (Decoder, {"head_dim": 3}, "model.head_dim=4"),
         (Decoder, MODERN | {"scale_logits": False}, "llama, needs model.scale_logits=True"),
         (Decoder, MODERN | {"attention": ("local_dense+local_random",)}, r"is local_dense\+local"),
-        (Decoder, MODERN | {"attention": ("random|local_gated",)}, r"=dot_product\|local_gated"),
+        (Decoder, MODERN | {"attention": ("random|local_gated",)}, r"it is random\|local_gated"),
         (Decoder, MODERN | GATED | {"position_bias": "recency"}, "needs model.position_bias=none"),
         (Decoder, GATED, r"gpt2, needs model.attention=dot_product \(it is local_gated"),
         (EncoderDecoder, T5, "t5, needs model.norm=rms"),
