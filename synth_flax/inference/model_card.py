@@ -28,6 +28,8 @@ its layer's window, and the sinks, which begin the text. The table lists each va
 _SCORES = """## Scores
 
 `synth-flax convert` measured these on its evaluation data, before and after the conversion."""
+_PASS_KEYS = """`pass_keys` is the percentage of keys that the model repeated correctly when each
+was hidden `pass_keys_distance` tokens earlier in a text."""
 _USE = """## Use
 
 ```python
@@ -64,6 +66,7 @@ def model_card(
         before, after = scores["before"], scores["after"]
         rows = [(name, _score(before.get(name)), _score(after[name])) for name in after]
         paragraphs += [_SCORES, _table(rows, ["", "before", "after"])]
+        paragraphs += [_PASS_KEYS] if "pass_keys" in after else []
     generates = trained.labels or "decoder" in sides
     paragraphs.append(_USE.format(method="generate" if generates else "embed"))
     paragraphs += [_WITH_CODE] if has_code else []

@@ -9,7 +9,7 @@ the first real tokens of the row. Tensors of heads are `[batch, heads, length, f
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,8 @@ class SynthesizerLlamaConfig(LlamaConfig):
     """Adds `head_variants[layer][head]`, `windows[layer]`, `sinks` and `query_key_norm`."""
 
     model_type = "synthesizer_llama"
-    base_model_tp_plan = None  # Llama's plan would split the heads with no regard to their groups.
+    # Llama's plan for tensor parallelism would split the heads with no regard to their groups.
+    base_model_tp_plan: ClassVar[dict[str, Any]] = {}
 
 
 class Padding(NamedTuple):
@@ -270,7 +271,8 @@ class SynthesizerAttention(nn.Module):
             self.groups[variant] = VARIANTS[variant](config, kv_heads, window, next(entries))
 
     def forward(self, hidden_states: Tensor, position_embeddings: Pair, **kwargs: Any) -> Any:
-        values, by_number = by_head(self.v_proj(hidden_states), self.head_dim), {}
+        values = by_head(self.v_proj(hidden_states), self.head_dim)
+        by_number: dict[int, Tensor] = {}
         for group in self.groups.values():
             outputs = group(hidden_states, values[:, group.kv_heads], position_embeddings, **kwargs)
             by_number |= dict(zip(group.heads, outputs.unbind(1), strict=True))
