@@ -1,5 +1,6 @@
 """Measures converted language models beside their teacher, and lays the results out as a table."""
 
+import gzip
 import json
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,15 @@ from synth_flax.benchmark.decode import decoding_case
 from synth_flax.benchmark.timing import time_interleaved
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
+from synth_flax.inference.probes import pass_keys
 from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.mesh import global_batch
 
 CACHE_LENGTH = 8192
 TEACHER = "teacher"
+DISTANCES = (2000, 6000)
+# The keys and their questions take less than this many tokens.
+PROMPTS, KEYS_IN_A_PROMPT, FRAME = 20, 5, 256
 
 
 @click.group(help=__doc__)
@@ -48,6 +53,19 @@ def speed(models: tuple[str, ...], batch: int, cached: int, steps: int, repeats:
     click.echo(json.dumps(results))
 
 
+@main.command()
+@click.argument("name")
+@click.argument("text", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("distance", type=int)
+def keys(name: str, text: Path, distance: int) -> None:
+    """Print `probe`'s pass keys, without its loss by position, which would double the time."""
+    synth_flax.tune_process()
+    model = synth_flax.load(name, [f"model.max_length={distance + FRAME}", "train.batch_size=1"])
+    (filler,) = model.tokenizer.encode([gzip.decompress(text.read_bytes()).decode()])
+    (found,) = pass_keys(model, filler, PROMPTS, KEYS_IN_A_PROMPT, 0, [distance])
+    click.echo(json.dumps(found))
+
+
 def answers(path: Path) -> dict[str, np.ndarray]:
     """For each task, whether each row was answered right."""
     rows = sorted(map(json.loads, path.read_text("utf-8").splitlines()), key=lambda r: r["doc_id"])
@@ -74,23 +92,23 @@ def table(folder: Path, variants: tuple[str, ...]) -> None:
 
     speeds, taught = read("speed"), answers(folder / f"{TEACHER}.rows.jsonl")
 
-    def keys(name: str) -> dict[str, np.ndarray]:
-        """The share found in each prompt, as the keys of one prompt are not independent."""
-        (found,) = read(f"{name}.probe")["pass_keys"]
-        return {"keys": np.array(found["by_row"]) / 100}
+    def keys_found(name: str, distance: int) -> dict[str, str]:
+        """Each prompt is one sample, as its keys are not independent."""
+        own, teachers = (
+            {"keys": np.array(read(f"{each}.keys_{distance}")["by_row"]) / 100}
+            for each in (name, TEACHER)
+        )
+        difference = "" if name == TEACHER else f" ({paired(own, teachers)})"
+        return {f"Pass keys {distance:,} back, %": f"{100 * own['keys'].mean():.0f}{difference}"}
 
     def column(name: str) -> dict[str, str]:
         report = read(f"{variants[0]}.report")["before"]
         report = report if name == TEACHER else read(f"{name}.report")["after"]
         right = answers(folder / f"{name}.rows.jsonl")
         return {
-            "Perplexity on held-out news": f"{report['perplexity']:.1f}",
-            "Perplexity on WikiText-2": f"{read(f'{name}.wikitext')['perplexity']:.1f}",
-            "Copying probe, %": f"{report['copy_accuracy']:.0f}",
-            "Keys found, %": f"{100 * keys(name)['keys'].mean():.0f}",
-            "Keys, less the teacher's": ""
-            if name == TEACHER
-            else paired(keys(name), keys(TEACHER)),
+            "Perplexity on held-out news": f"{report['perplexity']:.2f}",
+            "Perplexity on WikiText-2": f"{read(f'{name}.wikitext')['perplexity']:.2f}",
+            **{row: cell for far in DISTANCES for row, cell in keys_found(name, far).items()},
             **{f"{task}, %": f"{100 * each.mean():.1f}" for task, each in right.items()},
             "Their mean, %": f"{100 * np.mean([each.mean() for each in right.values()]):.1f}",
             "Mean, less the teacher's": "" if name == TEACHER else paired(right, taught),

@@ -7,6 +7,7 @@ import sysconfig
 import tokenize
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 LEFT_OUT = {"test", "tests", "idle_test", "site-packages", "encodings", "pydoc_data"}
 
 
-def table(path: Path, **dialect: object) -> list[list[str]]:
+def table(path: Path, **dialect: Any) -> list[list[str]]:
     with gzip.open(path, "rt", encoding="utf-8", newline="") as file:
         return list(csv.reader(file, **dialect))
 

@@ -3,30 +3,27 @@
 DATA ?= $(or $(SYNTH_FLAX_DATA),$(error set DATA to the folder that docs/results.md describes))
 RESULTS ?= runs/results
 STUDY := $(BIN)/python study
-.PHONY: results-conversion results-transformers results-sst2
+.PHONY: results-conversion results-conversion-360m results-transformers results-sst2 results-hybrids
 .PHONY: results-shakespeare results-recall results-translation results-cross-attention
 .DELETE_ON_ERROR:
 
-SMOL := $(RESULTS)/smol
-SMOL_TEACHER := HuggingFaceTB/SmolLM2-135M
-# Each is a variant, but for two: `longer` is local_dense with a longer recovery, and `untrained` is
-# local_dot_product with the teacher's own weights.
-STUDENTS ?= local_dense longer local_random local_dot_product untrained
-smol_model = $(if $(filter teacher,$(1)),hf:$(SMOL_TEACHER),$(SMOL)/$(1))
-smol_student = $(if $(filter longer,$(1)), \
-  model.attention=local_dense train.steps=1300, model.attention=$(1) train.steps=200)
-SMOL_DATA = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article \
-  data.eval_limit=24 model.max_length=512 train.batch_size=1
-SMOL_TRAINING := convert.tokens=32768 convert.fit_steps=60 convert.match_steps=200 \
-  optimizer.learning_rate=6e-4 distill.weight=1
-SMOL_SCORES := $(foreach name,teacher $(STUDENTS),$(addprefix $(SMOL)/$(name).,wikitext.json probe.json rows.jsonl))
+TEACHER ?= HuggingFaceTB/SmolLM2-135M
+STUDENTS ?= local_dot_product local_gated
+SMOL := $(RESULTS)/$(notdir $(TEACHER))
+smol_model = $(if $(filter teacher,$(1)),hf:$(TEACHER),$(SMOL)/$(1))
+NEWS = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article
+SMOL_SCORES := $(foreach name,teacher $(STUDENTS), \
+  $(addprefix $(SMOL)/$(name).,wikitext.json keys_2000.json keys_6000.json rows.jsonl))
 
 results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
 	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS)
 
+results-conversion-360m:
+	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M STUDENTS=local_dot_product
+
 TRANSFORMERS_PYTHON ?= $(error set TRANSFORMERS_PYTHON to a Python with PyTorch, transformers and click)
 results-transformers:
-	$(TRANSFORMERS_PYTHON) study/decode_in_transformers.py $(SMOL_TEACHER)
+	$(TRANSFORMERS_PYTHON) study/decode_in_transformers.py $(TEACHER)
 
 $(SMOL)/tasks: | $(VENV)/.dev
 	$(STUDY)/zero_shot.py write $(DATA)/zero_shot $@
@@ -34,29 +31,21 @@ $(SMOL)/tasks: | $(VENV)/.dev
 $(SMOL)/teacher.report.json: | $(SMOL)/tasks
 	touch $@
 
-$(SMOL)/local_dense.report.json: | $(SMOL)/tasks
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/local_dense $(call smol_student,local_dense) \
-	  convert.count=15 $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
-
-# The other students take the layers that were chosen for local_dense.
-SAME_LAYERS = convert.layers=$$($(BIN)/python -c 'import json; print(*json.load(open("$<"))["layers"], sep=",")')
-
-$(SMOL)/%.report.json: $(SMOL)/local_dense.report.json
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/$* $(call smol_student,$*) $(SAME_LAYERS) \
-	  $(SMOL_DATA) $(SMOL_TRAINING) --json >$@
-
-$(SMOL)/untrained.report.json: $(SMOL)/local_dense.report.json
-	$(SYNTH_FLAX) convert hf:$(SMOL_TEACHER) $(SMOL)/untrained model.attention=local_dot_product \
-	  $(SAME_LAYERS) $(SMOL_DATA) convert.tokens=1 train.steps=0 --json >$@
+$(SMOL)/%.report.json: | $(SMOL)/tasks
+	$(SYNTH_FLAX) convert hf:$(TEACHER) $(SMOL)/$* model.attention=$* convert.cache_share=0.51 \
+	  $(NEWS) --json >$@
 
 $(SMOL)/%.wikitext.json: $(SMOL)/%.report.json
 	$(SYNTH_FLAX) evaluate $(call smol_model,$*) data.eval=$(DATA)/wikitext2/test.txt.gz \
-	  model.max_length=512 data.eval_limit=16 train.batch_size=1 --json >$@
+	  model.max_length=1024 data.eval_limit=8 train.batch_size=1 --json >$@
 
-$(SMOL)/%.probe.json: $(SMOL)/%.report.json
-	$(SYNTH_FLAX) probe $(call smol_model,$*) data.eval=$(DATA)/wikitext2/valid.txt.gz \
-	  model.max_length=2256 train.batch_size=1 --rows 10 --keys 5 --distractors 0 --distance 2000 \
-	  --json >$@
+keys = $(STUDY)/conversion.py keys $(call smol_model,$*) $(DATA)/wikitext2/valid.txt.gz $(1) >$@
+
+$(SMOL)/%.keys_2000.json: $(SMOL)/%.report.json
+	$(call keys,2000)
+
+$(SMOL)/%.keys_6000.json: $(SMOL)/%.report.json
+	$(call keys,6000)
 
 $(SMOL)/%.rows.jsonl: $(SMOL)/%.report.json
 	$(SYNTH_FLAX) harness $(call smol_model,$*) train.batch_size=16 --include-path $(SMOL)/tasks \
@@ -77,9 +66,17 @@ results-shakespeare: $(VENV)/.installed
 	  workdir=$(RESULTS)/shakespeare --over seed=0,1,2 \
 	  --over model.attention=$(ONE_LAYER),random+dense,dense+dot_product,$(LOCAL)
 
+results-hybrids: $(VENV)/.installed
+	$(STUDY)/corpora.py $(DATA) $(RESULTS)/hybrids
+	$(STUDY)/hybrids.py $(RESULTS)/hybrids
+
+three_to_one = [$(1),$(1),$(1),dot_product]
+
 results-recall: $(VENV)/.installed
 	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall model.window=8 --over \
 	  "model.attention=dot_product,random,local_gated,[local_dot_product,dot_product],[local_random,dot_product],[local_gated,dot_product]"
+	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall_4 model.window=8 model.num_layers=4 train.steps=600 --over \
+	  "model.attention=$(call three_to_one,local_gated),$(call three_to_one,local_dot_product),$(call three_to_one,local_random)"
 
 MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
 
