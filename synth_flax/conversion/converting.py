@@ -208,4 +208,4 @@ def _unrecovered(scorer: Scorer, student: Network, out: str) -> dict[str, Any]:
         log.warning("the scores before recovery are left out, as none were saved for this data")
         return {}
 
-    return gather(on_lead_host(read))[0]
+    return gather(on_lead_host(read) or {})[0]

@@ -59,7 +59,7 @@ def rank(
     `perplexity` takes the units to convert, and is the teacher's if there are none.
     """
     order = sorted(gates, key=gates.__getitem__)
-    counts, curve = range(1, len(order) + 1), {}
+    counts, curve = range(1, len(order) + 1), dict[int, float]()
 
     def rise(count: int) -> float:
         for each in {0, count} - curve.keys():

@@ -60,4 +60,4 @@ def batches_of(pairs: Sequence[Pair], mesh: Mesh) -> list[Batch]:
 
 
 def _scored(pair: Pair) -> int:
-    return pair.shape.target if pair.scored is None else max(np.count_nonzero(pair.scored), 1)
+    return pair.shape.target if pair.scored is None else max(int(np.count_nonzero(pair.scored)), 1)

@@ -7,6 +7,7 @@ The forms here differ from the pass keys of `probe`, which must stay an independ
 import dataclasses
 import re
 import string
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -118,9 +119,9 @@ def _named_facts(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator
     words = list(dict.fromkeys(_WORD.findall(tokenizer.decode(ids))))
     telling, asking = FORMS[rng.integers(len(FORMS))]
     # A value is a number, a code, or two words of the text.
-    kinds = [
-        (string.digits, "", rng.integers(3, 8)),
-        (string.digits + string.ascii_uppercase, "", rng.integers(4, 7)),
+    kinds: list[tuple[Sequence[str], str, int]] = [
+        (string.digits, "", int(rng.integers(3, 8))),
+        (string.digits + string.ascii_uppercase, "", int(rng.integers(4, 7))),
         (words, " ", 2),
     ]
     symbols, between, count = kinds[rng.integers(len(kinds))]

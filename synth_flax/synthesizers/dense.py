@@ -38,5 +38,5 @@ class Dense(Synthesizer):
     def linear_in(self) -> tuple[str, ...]:
         return ("kernel", "bias")
 
-    def fan_in(self, name: str, array: jax.Array) -> int:
+    def fan_in(self, name: str, array: jax.Array) -> float:
         return self.spec.head_dim if name == "kernel" else super().fan_in(name, array)

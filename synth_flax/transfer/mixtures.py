@@ -17,7 +17,8 @@ def part_weights(mixture: Mixture, variables: Flat) -> dict[str, jax.Array | flo
     """Each part's α."""
     if not mixture.learns_weights:
         return dict.fromkeys(mixture.parts, 1.0)
-    return dict(zip(mixture.parts, jax.nn.softmax(variables[MIXING]), strict=True))
+    alpha = jax.nn.softmax(variables[MIXING])  # It may span hosts, and then cannot be iterated.
+    return {name: alpha[number] for number, name in enumerate(mixture.parts)}
 
 
 def keeps_all_parts(before: Mixture, after: Mixture) -> bool:

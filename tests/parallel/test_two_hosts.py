@@ -38,9 +38,11 @@ for command in json.loads(sys.argv[1]):
 def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa: F811
     (tmp_path / "commands.py").write_text(COMMANDS)
     keys = [f"data.train={write_text(tmp_path / 'a.txt')}", "convert.tokens=256"]
+    keys += ["convert.gate_steps=8", "convert.match_steps=4"]
     keys += ["model.attention=random", "train.log_every=1", "train.batch_size=2"]
     out, recovering = bucket.url("out"), [*keys, "convert.count=1", "train.steps=2"]
     converting = ["convert", str(TINY_GPT2), out, "parallel.fsdp=2"]
+    by_heads = ["convert.cache_share=0.9", "train.steps=0"]
     commands = [
         ["check", "model.size=micro", f"workdir={bucket.url('run')}"],
         ["check", "seed=HOST"],
@@ -48,6 +50,7 @@ def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa:
         [*converting, *keys, "train.steps=0", "model.attention=random+dot_product"],
         [*converting, *recovering],
         [*converting, *recovering, "--overwrite"],
+        ["convert", str(TINY_GPT2), bucket.url("heads"), "parallel.fsdp=2", *keys, *by_heads],
         ["evaluate", str(TINY_GPT2), f"data.eval={tmp_path}/HOST.txt"],
     ]
     for host in 0, 1:
@@ -58,8 +61,8 @@ def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa:
         ends = [line for line in output.splitlines() if line.startswith(("passed", "failed:"))]
         assert ends[:2] == [f"failed: 1 of {count} checks found a fault" for count in (3, 1)]
         assert "convert.fit_steps is 11 on host 1" in ends[2] and "holds another run" in ends[4]
-        assert ends[3] == ends[5] == "passed"
-        assert "the digest of data.eval" in ends[6] and "on host 1" in ends[6]
+        assert ends[3] == ends[5] == ends[6] == "passed"
+        assert "the digest of data.eval" in ends[7] and "on host 1" in ends[7]
     assert "2 × cpu on 2 hosts" in lead
     assert "wrong values for full rows of 64 tokens on host 1" in lead
     assert "seed is 1 on host 1" in lead and "FAULT" not in other
