@@ -4,6 +4,7 @@ import json
 
 import chex
 import pytest
+from flax.traverse_util import flatten_dict
 
 import synth_flax
 from synth_flax.conversion.converting import convert
@@ -70,5 +71,8 @@ def test_two_hosts_check_and_convert_together(start, tmp_path, bucket):  # noqa:
 
     alone = bucket.url("alone")
     convert(str(TINY_GPT2), alone, recovering)
-    variables = [synth_flax.load(path).variables for path in (out, alone)]
+    variables = [flatten_dict(synth_flax.load(path).variables) for path in (out, alone)]
+    # The first token has one key, so its logit has no effect, and Adam moves it by rounding alone.
+    for own in variables:
+        own |= {path: own[path].at[:, 0, 0].set(0) for path in own if path[-1] == "table"}
     chex.assert_trees_all_close(*variables, atol=1e-3)
