@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from synth_flax.config.keys import select, without
+from synth_flax.config.keys import keys_of, select, without
 from synth_flax.config.run import Config
 from synth_flax.conversion.ranking import Ranking
 from synth_flax.conversion.report import write_ranking
@@ -41,6 +41,8 @@ from synth_flax.training.start import Origin
 
 # Fitted layers and the steps of the gates wait in a folder with this ending, beside OUT.
 FITTING = ".synth-flax-fitting"
+# Only the recovery and the report read these keys.
+_AFTER_FITTING = ("train.batch_size", "data.buckets", "data.eval_limit")
 log = logging.getLogger(__name__)
 
 
@@ -112,9 +114,15 @@ class Destination:
     def _recipe(self) -> str:
         """A digest of all that a fitted layer depends on, which excludes how many are chosen."""
         config, made = self.request.config, self._ingredients(read_text=True)
-        options = self.request.options
+        options, teacher = self.request.options, self.request.teacher
         made["convert keys"] = [options.tokens, options.fit_steps, options.match_steps]
-        keys = select(flat_record(config), Role.ARCHITECTURE | Role.NUMERICS | Role.BATCHES)
+        # The same weights give other outputs under another variant or window.
+        made["teacher"] = select(
+            keys_of(dataclasses.replace(config, model=teacher)), Role.ADAPTABLE
+        )
+        roles = Role.ARCHITECTURE | Role.NUMERICS | Role.BATCHES | Role.DATA
+        keys = without(select(flat_record(config), roles), Role.LOCAL)
+        keys = {key: value for key, value in keys.items() if key not in _AFTER_FITTING}
         return gather(digest_of_json([made, keys]))[0]
 
     def save_start(
