@@ -18,7 +18,7 @@ from synth_flax.config.keys import keys_of, select, without
 from synth_flax.config.run import Config
 from synth_flax.conversion.ranking import Ranking
 from synth_flax.conversion.report import write_ranking
-from synth_flax.conversion.request import Request, Unit
+from synth_flax.conversion.request import ConvertConfig, Request, Unit
 from synth_flax.errors import UserError
 from synth_flax.models.networks import Variables
 from synth_flax.parallel.agreement import (
@@ -60,7 +60,7 @@ def read_request(
     """A conversion that an earlier release began goes on with that release's defaults."""
     with contextlib.suppress(Damaged):  # `Destination.begun` deals with that.
         begun = latest_checkpoint(out)
-        if begun and (made := begun.lineage.get("conversion", {})).get("cropped"):
+        if begun and (made := _how_made(begun)).get("untuned"):
             request = Request.read(saved, model, out, overrides, tuned=False)
             if not overwrite or (
                 made["convert keys"] == request.options.deciding()
@@ -162,7 +162,7 @@ class Destination:
     def _choice_to_resume(self) -> Choice | None:
         if (begun := self._latest()) is None:
             return None
-        made = begun.lineage.get("conversion", {})
+        made = _how_made(begun)
         choice = _as_made(self.request, made)
         changes = self._changes(begun, made, choice.config)
         if changes and not self.overwrite:
@@ -207,6 +207,16 @@ class Destination:
         if read_text:
             ingredients["training data"] = self.data.record
         return ingredients
+
+
+def _how_made(begun: Checkpoint) -> dict[str, Any]:
+    """A run's record of its conversion, if any. One from before the gates is marked `untuned`."""
+    made: dict[str, Any] = begun.lineage.get("conversion", {})
+    if not made or ("gate_steps" in made["convert keys"] and not made.get("cropped")):
+        return made
+    keys = {"gate_steps": ConvertConfig.gate_steps} | made["convert keys"]
+    made = {name: value for name, value in made.items() if name != "ranking"}
+    return made | {"convert keys": keys, "untuned": True}
 
 
 def _as_made(request: Request, made: dict[str, Any]) -> Choice:

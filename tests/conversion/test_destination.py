@@ -35,3 +35,42 @@ def test_a_work_folder_is_reused_only_for_the_same_work(tmp_path):
         assert is_computed(key)
     for key in "convert.count=1", "train.steps=3", "train.batch_size=3", "data.eval_limit=1":
         assert not is_computed(key)
+
+
+@pytest.fixture
+def begin(tmp_path):
+    """Begins a conversion that needs no fitting, and tells whether it went on with OUT."""
+    keys = [f"data.train={write_text(tmp_path / 'a.txt')}", "model.attention=local_dot_product"]
+
+    def run(*more, overwrite=False):
+        mark = tmp_path / "out" / "metrics.jsonl"
+        job, _ = converting.begin(TEACHER, str(tmp_path / "out"), [*keys, *more], overwrite)
+        resumed = mark.exists()
+        mark.touch()
+        return types.SimpleNamespace(resumed=resumed, config=job.request.config)
+
+    return run
+
+
+def rewrite_start(tmp_path, change, step=0):
+    """Edits the record of step 0, and makes it that of a later step without any training."""
+    folder = tmp_path / "out" / "checkpoints"
+    file = folder / "0/run/metadata"
+    record = json.loads(file.read_text())
+    del record["record_checksum"]
+    change(record)
+    file.write_text(json.dumps(record))
+    (folder / "0").rename(folder / str(step))
+
+
+def test_a_conversion_that_was_ranked_without_gates_goes_on_with_its_defaults(tmp_path, begin):
+    def as_before_the_gates(record):
+        made = record["lineage"]["conversion"]
+        del made["convert keys"]["gate_steps"]
+        made["ranking"] = {"layers": [], "curve": [], "teacher": {}, "chosen": 2, "variant": ""}
+
+    begin("model.window=32", "data.retrieval_share=0")
+    rewrite_start(tmp_path, as_before_the_gates)
+    again = begin()
+    assert again.resumed and (again.config.model.window, again.config.train.steps) == (32, 200)
+    assert not begin("model.window=2", overwrite=True).resumed
