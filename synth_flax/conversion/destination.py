@@ -57,11 +57,11 @@ class Choice(NamedTuple):
 def read_request(
     saved: SavedModel, model: str, out: str, overrides: Sequence[str], overwrite: bool
 ) -> Request:
-    """A conversion that an earlier release began goes on with that release's defaults."""
+    """A conversion keeps the defaults that it began with, on other devices or a later release."""
     with contextlib.suppress(Damaged):  # `Destination.begun` deals with that.
-        begun = latest_checkpoint(out)
-        if begun and (made := _how_made(begun)).get("untuned"):
-            request = Request.read(saved, model, out, overrides, tuned=False)
+        if (begun := latest_checkpoint(out)) and (made := _how_made(begun)):
+            rows = None if begun.is_start else saved_config(begun).train.batch_size
+            request = Request.read(saved, model, out, overrides, not made.get("untuned"), rows)
             if not overwrite or (
                 made["convert keys"] == request.options.deciding()
                 and _was_interrupted(begun, _as_made(request, made).config)
@@ -236,6 +236,8 @@ def _was_interrupted(begun: Checkpoint, config: Config) -> bool:
         without(flat_record(each.without_adapters()), Role.MACHINE)
         for each in (saved_config(begun), config)
     )
+    if begun.is_start:  # It has had no batch, so any size will do.
+        now["train.batch_size"] = before["train.batch_size"]
     return before == now and begun.step < config.train.steps
 
 

@@ -90,9 +90,18 @@ class Request:
 
     @classmethod
     def read(
-        cls, saved: SavedModel, model: str, out: str, overrides: Iterable[str], tuned: bool = True
+        cls,
+        saved: SavedModel,
+        model: str,
+        out: str,
+        overrides: Iterable[str],
+        tuned: bool = True,
+        batch_size: int | None = None,
     ) -> "Request":
-        """Unless it is `tuned`, it takes none of the defaults that depend on the model."""
+        """Unless it is `tuned`, it takes none of the defaults that depend on the model.
+
+        `batch_size` replaces the default that depends on the devices.
+        """
         asked, before = override_layer(overrides), saved_config(saved)
         if given := [key for key in asked if key in ("workdir", "init_from")]:
             raise UserError(f"convert takes MODEL and OUT in place of {' and '.join(given)}")
@@ -115,7 +124,7 @@ class Request:
         if rows := defaults.get("train.batch_size"):  # Every device needs a whole number of rows.
             join_hosts(config.parallel)
             multiple = batch_shards(build_mesh(config.parallel)) * config.train.accumulation
-            defaults["train.batch_size"] = math.ceil(rows / multiple) * multiple
+            defaults["train.batch_size"] = batch_size or math.ceil(rows / multiple) * multiple
         return cls._resolved(before, lowest, paths | defaults, asked)
 
     @classmethod

@@ -74,3 +74,25 @@ def test_a_conversion_that_was_ranked_without_gates_goes_on_with_its_defaults(tm
     again = begin()
     assert again.resumed and (again.config.model.window, again.config.train.steps) == (32, 200)
     assert not begin("model.window=2", overwrite=True).resumed
+
+
+def as_trained(record):
+    record["data"] = {}
+
+
+def test_the_same_command_resumes_on_other_devices(tmp_path, begin, devices):
+    keys = ["model.max_length=15"]
+    assert begin(*keys).config.train.batch_size == 35
+    devices(2)
+    assert begin(*keys, overwrite=True).resumed
+
+    def as_trained_on_two_devices(record):
+        as_trained(record)
+        record["config"]["train"]["batch_size"] = 36
+
+    rewrite_start(tmp_path, as_trained_on_two_devices, step=3)
+    devices(1)
+    for overwrite in True, False:
+        again = begin(*keys, overwrite=overwrite)
+        assert again.resumed and again.config.train.batch_size == 36
+    assert begin(*keys, "model.window=2", overwrite=True).config.train.batch_size == 35
