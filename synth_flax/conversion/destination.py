@@ -34,7 +34,8 @@ from synth_flax.runtime.data import Data
 from synth_flax.runtime.records import changes_since, flat_record, model_record, saved_config
 from synth_flax.storage import files
 from synth_flax.storage.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
-from synth_flax.storage.folder import RANKING, claimed, require_replaceable
+from synth_flax.storage.folder import RANKING, SCORES, claimed, require_replaceable
+from synth_flax.storage.formats import read_json
 from synth_flax.storage.saved import Damaged, SavedModel
 from synth_flax.tasks.datasets import continues
 from synth_flax.training.start import Origin
@@ -238,7 +239,15 @@ def _was_interrupted(begun: Checkpoint, config: Config) -> bool:
     )
     if begun.is_start:  # It has had no batch, so any size will do.
         now["train.batch_size"] = before["train.batch_size"]
-    return before == now and begun.step < config.train.steps
+    return before == now and (begun.step < config.train.steps or _awaits_scores(config.workdir))
+
+
+def _awaits_scores(out: str) -> bool:
+    """The file has the scores before a recovery, and gains the others once they are measured."""
+    path = files.absolute(out) / SCORES
+    with contextlib.suppress(Damaged):
+        return path.exists() and "after" not in read_json(path)
+    return False
 
 
 def _read_arrays(path: files.Path, like: Any) -> Any:

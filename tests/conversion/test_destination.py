@@ -96,3 +96,12 @@ def test_the_same_command_resumes_on_other_devices(tmp_path, begin, devices):
         again = begin(*keys, overwrite=overwrite)
         assert again.resumed and again.config.train.batch_size == 36
     assert begin(*keys, "model.window=2", overwrite=True).config.train.batch_size == 35
+
+
+def test_a_finished_recovery_is_not_overwritten_until_it_has_been_scored(tmp_path, begin):
+    rewrite_start(tmp_path, as_trained, step=begin().config.train.steps)
+    scores = tmp_path / "out/conversion_scores.json"
+    scores.write_text(json.dumps({"unrecovered": {}}))
+    assert begin(overwrite=True).resumed
+    scores.write_text(json.dumps({"unrecovered": {}, "after": {}}))
+    assert not begin(overwrite=True).resumed
