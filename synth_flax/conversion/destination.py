@@ -31,7 +31,13 @@ from synth_flax.parallel.agreement import (
 from synth_flax.parallel.hosts import is_lead_host
 from synth_flax.roles import Role
 from synth_flax.runtime.data import Data
-from synth_flax.runtime.records import changes_since, flat_record, model_record, saved_config
+from synth_flax.runtime.records import (
+    changes_from,
+    changes_since,
+    flat_record,
+    model_record,
+    saved_config,
+)
 from synth_flax.storage import files
 from synth_flax.storage.checkpoints import Checkpoint, CheckpointWriter, latest_checkpoint
 from synth_flax.storage.folder import RANKING, SCORES, claimed, require_replaceable
@@ -191,6 +197,9 @@ class Destination:
         if not made:
             return ["it is not a conversion"]
         changes = changes_since(begun, config)
+        if begun.is_start:  # Its batches may still change, but these keys also made its weights.
+            used = ["seed", "data.retrieval_share"] if "training data" in made else ["seed"]
+            changes += changes_from(begun, config, Role.BATCHES, keys_of(config).keys() - used)
         now = self._ingredients(read_text=False)
         if made.get("cropped"):
             now["teacher's weights"] = self.checksum_for(config)

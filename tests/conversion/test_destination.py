@@ -10,6 +10,7 @@ import pytest
 from synth_flax.conversion import converting
 from synth_flax.conversion.destination import Destination
 from synth_flax.conversion.request import Request
+from synth_flax.errors import UserError
 from synth_flax.pretrained.locate import open_model
 from tests.runs import TINY_GPT2, write_text
 
@@ -105,3 +106,12 @@ def test_a_finished_recovery_is_not_overwritten_until_it_has_been_scored(tmp_pat
     assert begin(overwrite=True).resumed
     scores.write_text(json.dumps({"unrecovered": {}, "after": {}}))
     assert not begin(overwrite=True).resumed
+
+
+def test_first_weights_are_not_kept_for_another_seed_or_other_rows(begin):
+    keys = ["convert.match_steps=1", "convert.tokens=16", "convert.layers=0", "train.steps=0"]
+    begin(*keys)
+    assert begin(*keys, "train.batch_size=2").resumed
+    for key in "seed", "data.retrieval_share":
+        with pytest.raises(UserError, match=f"holds another run: {key} was"):
+            begin(*keys, f"{key}=1")
