@@ -1,7 +1,7 @@
 """The examples that a conversion fits its layers on, and learns its gates on."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -27,11 +27,16 @@ def draw_examples(tasks: Sequence[Examples], seed: Sequence[int]) -> Iterator[Pa
         yield from examples.read(rng.integers(len(examples), size=1))
 
 
-def take_tokens(examples: Iterator[Pair], tokens: int, least: int = LEAST_EXAMPLES) -> list[Pair]:
+def take_tokens(
+    examples: Iterator[Pair],
+    tokens: int,
+    least: int = LEAST_EXAMPLES,
+    size: Callable[[Shape], int] = sum,
+) -> list[Pair]:
     pairs: list[Pair] = []
     while tokens > 0 or len(pairs) < least:
         pairs.append(next(examples))
-        tokens -= sum(pairs[-1].shape)
+        tokens -= size(pairs[-1].shape)
     return pairs
 
 

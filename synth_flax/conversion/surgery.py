@@ -76,7 +76,9 @@ class Surgery:
         # There are few steps, so every row has questions, unless the user wants none.
         examples = self._draw("gates", retrieval_share=float(config.data.retrieval_share > 0))
         rows = options.gate_steps * batch_shards(self._mesh)
-        batches = batches_of(take_tokens(examples, rows * DEVICE_TOKENS, rows), self._mesh)
+        # A batch is sized by the longer side of its rows, so this fills one for each step.
+        pairs = take_tokens(examples, rows * DEVICE_TOKENS, rows, size=max)
+        batches = batches_of(pairs, self._mesh)
         name = f"gates-{digest_of_json([units, rows, batches[0]['places'].shape])}"
         gates = learn_gates(
             gated,

@@ -14,7 +14,7 @@ from synth_flax.conversion.quality import warn_of_lost_keys
 from synth_flax.conversion.request import Request
 from synth_flax.pretrained.locate import open_model
 from synth_flax.tasks.datasets import TaskSources
-from tests.runs import TINY_GPT2, write_text
+from tests.runs import TINY_GPT2, write_rows, write_text
 
 pytestmark = pytest.mark.usefixtures("devices")
 LLAMA = str(TINY_GPT2.parent / "tiny_llama")
@@ -97,3 +97,18 @@ def test_a_recovery_that_loses_pass_keys_is_pointed_out(caplog, after, is_warned
         warn_of_lost_keys({"pass_keys": 50.0}, {"pass_keys": after})
         warn_of_lost_keys({}, {"pass_keys": after})
     assert ("found 50% of the pass keys before" in caplog.text) == is_warned
+
+
+def choose_without_gradients(monkeypatch, model, out, *keys):
+    """Returns how many steps the gates took."""
+    steps = []
+    monkeypatch.setattr(gates.Gated, "gradient", lambda _, at, batch: steps.append(1) or 0 * at)
+    converting.begin(model, str(out), [*keys, "convert.count=1", "train.steps=0"])
+    return len(steps)
+
+
+def test_an_encoder_decoder_takes_every_step_of_the_gates(tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "a.jsonl", [{"source": "red cat", "target": "red cat"}] * 20)
+    keys = [f"data.train={rows}", "convert.gate_steps=6", "model.window=2"]
+    t5 = str(TINY_GPT2.parent / "tiny_t5")
+    assert choose_without_gradients(monkeypatch, t5, tmp_path / "out", *keys) == 6
