@@ -176,14 +176,13 @@ def _begun(job: Conversion, model: str, overwrite: bool) -> Choice:
 
 
 def _warn_of_little_gain(request: Request) -> None:
-    config, layers = request.config, {unit.layer for unit in request.candidates()}
-    if not layers and config.train.steps and request.trains_attention_only:
+    config = request.config
+    if not request.candidates() and config.train.steps and request.trains_attention_only:
         log.warning("no layer changes, so the recovery trains every weight")
-    windows = [x.window(config.model) for x in layers if x.mixture(config.model).local_part]
-    if windows and config.model.max_length <= min(windows):
+    if config.model.max_length <= request.least_window:
         log.warning(
             f"model.max_length {config.model.max_length} fits within model.window "
-            f"{min(windows)}, so nothing here shows what the window loses or saves"
+            f"{request.least_window}, so nothing here shows what the window loses or saves"
         )
 
 

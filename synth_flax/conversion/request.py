@@ -190,6 +190,12 @@ class Request:
         ]
 
     @property
+    def least_window(self) -> int:
+        """Of the layers that may become local, or 0 if there are none."""
+        model, layers = self.config.model, self._changing_layers()
+        return min((x.window(model) for x in layers if x.mixture(model).local_part), default=0)
+
+    @property
     def _layers(self) -> list[LayerAddress]:
         return [
             LayerAddress(side, number)

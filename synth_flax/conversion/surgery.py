@@ -6,6 +6,7 @@ Every network here refers to the teacher's own arrays, except where its weights 
 import collections
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ from synth_flax.transfer.weights import Transfer
 
 # `convert.perplexity_rise` is measured on this many tokens.
 MEASURED_TOKENS = 2048
+log = logging.getLogger(__name__)
 
 
 class Surgery:
@@ -78,6 +80,13 @@ class Surgery:
         rows = options.gate_steps * batch_shards(self._mesh)
         # A batch is sized by the longer side of its rows, so this fills one for each step.
         pairs = take_tokens(examples, rows * DEVICE_TOKENS, rows, size=max)
+        longest = max(max(pair.shape) for pair in pairs)
+        if longest <= request.least_window < config.model.max_length:
+            log.warning(
+                f"the longest row that the gates learn on has {longest} tokens, which fit within "
+                f"model.window {request.least_window}, so they cannot tell what looks further "
+                "back; give longer texts, or a smaller window"
+            )
         batches = batches_of(pairs, self._mesh)
         name = f"gates-{digest_of_json([units, rows, batches[0]['places'].shape])}"
         gates = learn_gates(

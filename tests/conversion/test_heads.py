@@ -112,3 +112,11 @@ def test_an_encoder_decoder_takes_every_step_of_the_gates(tmp_path, monkeypatch)
     keys = [f"data.train={rows}", "convert.gate_steps=6", "model.window=2"]
     t5 = str(TINY_GPT2.parent / "tiny_t5")
     assert choose_without_gradients(monkeypatch, t5, tmp_path / "out", *keys) == 6
+
+
+def test_rows_that_all_fit_in_the_window_are_pointed_out(tmp_path, monkeypatch, caplog):
+    rows = write_rows(tmp_path / "a.jsonl", [{"text": "red cat"}] * 20)
+    keys = [f"data.train={rows}", "data.packing=true", "convert.gate_steps=1"]
+    with caplog.at_level(logging.WARNING):
+        choose_without_gradients(monkeypatch, LLAMA, tmp_path / "out", *keys)
+    assert "fit within model.window 12, so they cannot tell" in caplog.text
