@@ -42,8 +42,9 @@ class Caches:
         if (least := self.share(list(self.saved))) > share:
             raise UserError(
                 f"convert.cache_share is {share}, but at {length} tokens the cache would still be "
-                f"{least:.3g} of the teacher's with every head converted; choose a local variant, "
-                "a smaller model.window or a greater convert.report_length"
+                f"{least:.3g} of the teacher's with all that may change converted; choose a "
+                "local variant, a smaller model.window, more convert.layers or a greater "
+                "convert.report_length"
             )
 
 

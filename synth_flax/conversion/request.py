@@ -19,6 +19,7 @@ from synth_flax.models.parameters import LayerAddress
 from synth_flax.parallel.mesh import batch_shards, build_mesh
 from synth_flax.ranges import Count, Natural, NonNegative, Share
 from synth_flax.roles import Role
+from synth_flax.runtime.data import check_retrieval
 from synth_flax.runtime.process import join_hosts
 from synth_flax.runtime.records import saved_config
 from synth_flax.storage.saved import SavedModel
@@ -57,6 +58,8 @@ class ConvertConfig:
     def __post_init__(self) -> None:
         if len(given := self.budgets) > 1:
             raise UserError(f"{' and '.join(given)} each say how much changes; give one")
+        if self.cache_share == 1:
+            raise UserError("convert.cache_share=1 keeps the whole cache; give a smaller share")
 
     @property
     def budgets(self) -> list[str]:
@@ -154,6 +157,12 @@ class Request:
             # Trained heads use the first token as an attention sink, so they must still see it.
             config = config.with_model(sinks=1)
         _check_lengths(options, config, before.model)
+        check_retrieval(config)
+        if options.cache_share and asked.get("model.encoder_attention"):
+            raise UserError(
+                "convert.cache_share converts only the decoder, so model.encoder_attention would "
+                "change nothing; leave it out, or choose with convert.count or convert.layers"
+            )
         names_data = any(key.partition(".")[0] in ("task", "data") for key in asked)
         says_what_to_train = "train.freeze" in asked or config.lora.rank
         return cls(config, options, before.model, names_data, not says_what_to_train)
@@ -217,7 +226,13 @@ class Request:
             and (not options.cache_share or layer.side == "decoder")
         ]
         for layer in changing:
-            if len(layer.mixtures(old)) > 1 or len(layer.mixtures(wanted)) > 1:
+            if len(layer.mixtures(old)) > 1:
+                raise UserError(
+                    f"the teacher's {layer} has heads of several variants, {layer.variant(old)}, "
+                    "so it cannot be converted again; name only other layers in convert.layers, "
+                    "or convert the model that it was made from"
+                )
+            if len(layer.mixtures(wanted)) > 1:
                 raise UserError(
                     f"{layer} would go from {layer.variant(old)} to {layer.variant(wanted)}, but "
                     "convert needs one variant for all of a layer's heads, and chooses among them "

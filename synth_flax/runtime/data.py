@@ -78,6 +78,11 @@ def largest_vocabulary(config: Config) -> int:
     return build_tokenizer(config.tokenizer, tuple, sentinels_for(config.objectives)).size
 
 
+def check_retrieval(config: Config) -> None:
+    if config.data.retrieval_share and config.architecture is not Decoder:
+        raise UserError(f"data.retrieval_share is for language models, not for '{config.task}'")
+
+
 @dataclasses.dataclass(frozen=True)
 class Data:
     """Each split is opened once, when it is first needed."""
@@ -103,8 +108,7 @@ class Data:
         tasks = [each.examples for each in self.training]
         if not (share := config.data.retrieval_share):
             return tasks
-        if config.architecture is not Decoder:
-            raise UserError(f"data.retrieval_share is for language models, not for '{config.task}'")
+        check_retrieval(config)
         tokenizer, window = self.vocabulary.tokenizer, max(config.model.windows("decoder"))
         return [WithRetrieval(each, tokenizer, share, window, config.seed) for each in tasks]
 

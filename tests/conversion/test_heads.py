@@ -12,6 +12,7 @@ from synth_flax.cli.main import main
 from synth_flax.conversion import converting, gates, surgery
 from synth_flax.conversion.quality import warn_of_lost_keys
 from synth_flax.conversion.request import Request
+from synth_flax.errors import UserError
 from synth_flax.pretrained.locate import open_model
 from synth_flax.tasks.datasets import TaskSources
 from tests.runs import TINY_GPT2, write_rows, write_text
@@ -120,3 +121,26 @@ def test_rows_that_all_fit_in_the_window_are_pointed_out(tmp_path, monkeypatch, 
     with caplog.at_level(logging.WARNING):
         choose_without_gradients(monkeypatch, LLAMA, tmp_path / "out", *keys)
     assert "fit within model.window 12, so they cannot tell" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        (["convert.cache_share=1"], "keeps the whole cache"),
+        (["convert.cache_share=0.9", "model.encoder_attention=random"], "only the decoder"),
+        (["convert.layers=0", "data.retrieval_share=0.5"], "is for language models"),
+    ],
+)
+def test_a_key_that_cannot_be_obeyed_is_refused_at_once(keys, message):
+    t5 = str(TINY_GPT2.parent / "tiny_t5")
+    with pytest.raises(UserError, match=message):
+        Request.read(open_model(t5), t5, "out", keys)
+
+
+def test_a_teacher_with_mixed_heads_is_told_what_can_still_be_converted():
+    saved = open_model(LLAMA)
+    saved.record["config"]["model"]["attention"] = ["dot_product|local_dot_product", "dot_product"]
+    keys = ["convert.cache_share=0.9"]
+    with pytest.raises(UserError, match="decoder:0 has heads of several variants"):
+        Request.read(saved, LLAMA, "out", keys)
+    assert len(Request.read(saved, LLAMA, "out", [*keys, "convert.layers=1"]).candidates()) == 2
