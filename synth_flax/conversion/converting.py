@@ -159,6 +159,8 @@ def _begun(job: Conversion, model: str, overwrite: bool) -> Choice:
         return begun
 
     _warn_of_little_gain(request)
+    for key, reason in request.idle_keys().items():
+        log.warning(f"{key} has no effect, as {reason}")
     surgery = Surgery(
         request, data, teacher.transfer.after, variables, mesh, destination.remembered
     )

@@ -25,6 +25,7 @@ from synth_flax.runtime.records import saved_config
 from synth_flax.storage.saved import SavedModel
 from synth_flax.transfer.freezing import EXCEPT
 from synth_flax.transfer.heads import weights_by_head
+from synth_flax.transfer.mixtures import keeps_all_parts
 
 # How the teacher was trained says little about how to recover from a conversion.
 _TEACHERS_OWN = Role.STATE | Role.RECIPE | Role.LOGGING
@@ -90,6 +91,7 @@ class Request:
     teacher: ModelConfig
     names_data: bool
     trains_attention_only: bool = False
+    given: frozenset[str] = frozenset()
 
     @classmethod
     def read(
@@ -121,8 +123,7 @@ class Request:
         if not tuned:
             return request
         config, old = request.config, before.model
-        layers = request._changing_layers()
-        is_fitted = any(needs_fitting(x.mixture(old), x.mixture(config.model)) for x in layers)
+        is_fitted = any(map(request.fits, request._changing_layers()))
         defaults = defaults_for(config, old, asked, is_fitted)
         if rows := defaults.get("train.batch_size"):  # Every device needs a whole number of rows.
             join_hosts(config.parallel)
@@ -165,7 +166,8 @@ class Request:
             )
         names_data = any(key.partition(".")[0] in ("task", "data") for key in asked)
         says_what_to_train = "train.freeze" in asked or config.lora.rank
-        return cls(config, options, before.model, names_data, not says_what_to_train)
+        given = frozenset(key for key, value in asked.items() if value is not None)
+        return cls(config, options, before.model, names_data, not says_what_to_train, given)
 
     @property
     def report_length(self) -> int:
@@ -197,6 +199,31 @@ class Request:
             for layer in layers
             for head in (heads if options.cache_share and self._can_split(layer) else [None])
         ]
+
+    def fits(self, layer: LayerAddress) -> bool:
+        return needs_fitting(layer.mixture(self.teacher), layer.mixture(self.config.model))
+
+    def matches(self, layer: LayerAddress) -> bool:
+        mixtures = layer.mixture(self.teacher), layer.mixture(self.config.model)
+        return self.options.match_steps > 0 and not keeps_all_parts(*mixtures)
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that were given for a stage that will not run, each with the reason."""
+        layers, options = self._changing_layers(), self.options
+        fits, matches = any(map(self.fits, layers)), any(map(self.matches, layers))
+        chooses = options.leaves_a_choice(len(self.candidates()))
+        stages = {
+            "convert.fit_steps": (fits, "fitted"),
+            "convert.match_steps": (matches or not options.match_steps, "matched"),
+            "convert.tokens": (fits or matches, "fitted or matched"),
+            "convert.gate_steps": (chooses, "chosen"),
+            "convert.work_folder": (fits or matches or chooses, "fitted, matched or chosen"),
+        }
+        return {
+            key: f"nothing has to be {stage}"
+            for key, (runs, stage) in stages.items()
+            if key in self.given and not runs
+        }
 
     @property
     def least_window(self) -> int:

@@ -34,7 +34,6 @@ from synth_flax.parallel.mesh import batch_shards, replicated
 from synth_flax.runtime.data import Data
 from synth_flax.runtime.restoring import abstract_variables, rearranged
 from synth_flax.transfer.heads import Flat, join_heads
-from synth_flax.transfer.mixtures import keeps_all_parts
 from synth_flax.transfer.weights import Transfer
 
 # `convert.perplexity_rise` is measured on this many tokens.
@@ -166,16 +165,10 @@ class Surgery:
     @functools.cached_property
     def _converted(self) -> Layerwise:
         """The network with every candidate converted, fitted and matched."""
-        config, options = self._request.config, self._request.options
-        network = self._network(self._candidates)
+        request, network = self._request, self._network(self._candidates)
+        config, options = request.config, request.options
         student = Layerwise(network, self._transferred(network))
-
-        def is_trained(layer: LayerAddress) -> bool:
-            mixtures = layer.mixture(self._teacher.config), layer.mixture(network.config)
-            is_matched = options.match_steps > 0 and not keeps_all_parts(*mixtures)
-            return is_matched or fitting.needs_fitting(*mixtures)
-
-        if not (layers := list(filter(is_trained, self._layers))):
+        if not (layers := [x for x in self._layers if request.fits(x) or request.matches(x)]):
             return student
         pairs = take_tokens(self._draw("fitting", config.data.retrieval_share), options.tokens)
         inputs = _Inputs(self._taught, batches_of(pairs, self._mesh))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import types
 
 import numpy as np
@@ -115,3 +116,13 @@ def test_first_weights_are_not_kept_for_another_seed_or_other_rows(begin):
     for key in "seed", "data.retrieval_share":
         with pytest.raises(UserError, match=f"holds another run: {key} was"):
             begin(*keys, f"{key}=1")
+
+
+def test_a_key_for_a_stage_that_does_not_run_is_named(begin, caplog):
+    keys = ["convert.tokens=9", "convert.fit_steps=9", "convert.gate_steps=9"]
+    with caplog.at_level(logging.WARNING):
+        begin(*keys, "convert.match_steps=0", "train.steps=0")
+    named = {line.split()[0] for line in caplog.messages if "has no effect" in line}
+    assert named == {key.split("=")[0] for key in keys}
+    keys += ["convert.count=1", "model.attention=dense", "convert.match_steps=9"]
+    assert not Request.read(open_model(TEACHER), TEACHER, "out", keys).idle_keys()
