@@ -7,6 +7,7 @@ The forms here differ from the pass keys of `probe`, which must stay an independ
 import dataclasses
 import re
 import string
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,8 +30,10 @@ FORMS = (
 # A row has up to this many facts, one of which is never asked for, and a passage to repeat.
 MOST_FACTS = 6
 SHORTEST_PASSAGE, LONGEST_PASSAGE = 2, 16
+# The scripts from Hebrew to Khmer write vowels as marks, which `\w` does not match.
+_MARKS = "".join(c for c in map(chr, range(0x590, 0x1800)) if unicodedata.category(c)[0] == "M")
 # In a script without spaces, this cuts the text into pieces of a word's size.
-_WORD = re.compile(r"\w{4,9}")
+_WORD = re.compile(rf"[\w{_MARKS}]{{4,9}}")
 
 
 class Fact(NamedTuple):
@@ -131,5 +134,7 @@ def _named_facts(ids: np.ndarray, tokenizer: Tokenizer, rng: np.random.Generator
         # The pieces are tokenised apart, so that a value has the same tokens in both places.
         pieces = [telling.replace("{}", name), asking.replace("{}", name), value, "\n"]
         start, question, answer, end = tokenizer.encode(pieces)
-        facts.append(Fact(np.concatenate([start, answer, end]), question, answer))
+        # A value that the vocabulary cannot spell could be answered without looking back.
+        if tokenizer.unknown_id not in answer.tolist():
+            facts.append(Fact(np.concatenate([start, answer, end]), question, answer))
     return facts

@@ -91,3 +91,26 @@ def test_a_share_of_the_batches_rows_ask_and_a_resumed_stream_is_the_same():
     for _ in range(5):
         np.testing.assert_equal(next(resumed), next(batches))
     batches.close(), resumed.close()
+
+
+@pytest.mark.parametrize("words", ["हिंदी भाषा किताब पानी", "தமிழ் புத்தகம் வீடு", "ที่นี่มีน้ำดี"])
+def test_a_script_with_vowel_marks_has_named_facts(words):
+    pair = Pair(NO_TOKENS, BYTES.encode(f"{words} " * 99)[:900])
+    for seed in range(9):
+        assert len(answers_of(retrieval_row(pair, BYTES, 64, np.random.default_rng(seed)))) > 1
+
+
+class WithoutDigits(ByteTokenizer):
+    unknown_id = 0
+
+    def _encode(self, text):
+        ids = super()._encode(text)
+        return np.where(np.isin(ids, super()._encode("0123456789")), 0, ids)
+
+
+def test_no_answer_is_an_unknown_token():
+    for seed in range(9):
+        row = retrieval_row(
+            pair_of("english", 700), WithoutDigits(), 64, np.random.default_rng(seed)
+        )
+        assert row.decoder[1:][row.scored > 1].all()
