@@ -115,6 +115,8 @@ def _checked(saved: SavedModel, model: str, request: Request) -> Conversion:
         raise UserError(f"convert.work_folder must be outside {out}, which holds only the run")
     join_hosts(request.config.parallel)
     with failing_together():
+        if work and (folder := files.absolute(work)).exists() and not folder.is_dir():
+            raise UserError(f"convert.work_folder must be a folder, and {work} is a file")
         widest = request.with_units(request.candidates())
         mesh = checked_mesh(widest, training=widest.train.steps > 0)
         config = with_checked_kernel(request.config)

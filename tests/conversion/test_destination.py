@@ -126,3 +126,8 @@ def test_a_key_for_a_stage_that_does_not_run_is_named(begin, caplog):
     assert named == {key.split("=")[0] for key in keys}
     keys += ["convert.count=1", "model.attention=dense", "convert.match_steps=9"]
     assert not Request.read(open_model(TEACHER), TEACHER, "out", keys).idle_keys()
+
+
+def test_a_work_folder_that_is_a_file_is_refused(tmp_path, begin):
+    with pytest.raises(UserError, match="work_folder must be a folder"):
+        begin("convert.count=1", f"convert.work_folder={tmp_path}/a.txt")
