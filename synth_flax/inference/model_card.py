@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from synth_flax.layers.config import ModelConfig, Side
 from synth_flax.models.parameters import count_parameters
+from synth_flax.pretrained.hub import BASE_LICENCE
 from synth_flax.progress import printable
 from synth_flax.rounding import significant
 
@@ -57,6 +58,8 @@ def model_card(
     model, sides, paragraphs = trained.config.model, trained.network.sides, [_INTRODUCTION]
     if trained.base_model:
         header["base_model"] = trained.base_model
+    if trained.base_model or _licence(trained):
+        header[BASE_LICENCE] = _licence(trained)
         paragraphs.append(_CREDIT)
     facts = [f"{name}: {json.dumps(x, ensure_ascii=False)}" for name, x in _facts(trained)]
     paragraphs.append(_verbatim("\n".join(facts)))
@@ -77,7 +80,7 @@ def _facts(trained: "TrainedModel") -> Iterator[tuple[str, object]]:
     config, model, sides = trained.config, trained.config.model, trained.network.sides
     if trained.base_model:
         yield "base model", trained.base_model
-    if licence := trained._saved.lineage.get("base_licence"):
+    if licence := _licence(trained):
         yield "base model's licence", licence
     yield "task", config.task
     yield "parameters", count_parameters(trained.variables["params"])
@@ -98,6 +101,11 @@ def _facts(trained: "TrainedModel") -> Iterator[tuple[str, object]]:
         yield "labels", trained.labels
     if config.data.prefix:
         yield "prefix", config.data.prefix
+
+
+def _licence(trained: "TrainedModel") -> str:
+    """The base model's, or nothing if its card stated none."""
+    return str(trained._saved.lineage.get("base_licence") or "")
 
 
 def _has_local_heads(model: ModelConfig, side: Side) -> bool:

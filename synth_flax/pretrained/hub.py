@@ -1,15 +1,20 @@
-"""Names of the form `hf:NAME` or `hf:NAME@REVISION`, their download, and their licence."""
+"""Names of the form `hf:NAME` or `hf:NAME@REVISION`, their download, and a model's origin."""
 
 import os
+import re
 from typing import Any
 
 import yaml
+from etils import epath
 
 from synth_flax.errors import UserError
 from synth_flax.storage import files
 from synth_flax.storage.exports import CARD
 
 PREFIX = "hf:"
+# The key for a base model's licence in the header of our cards. `license` is the publisher's own.
+BASE_LICENCE = "base_model_license"
+_HEADER = re.compile(r"\s*---\r?\n(.*?)\n---", re.DOTALL)
 
 TESTED = {
     "google-t5/t5-small": "T5, 61M parameters, trained on translation, GLUE and SuperGLUE",
@@ -59,14 +64,26 @@ def download(name: str, patterns: list[str]) -> files.Path:
     return files.absolute(folder)
 
 
-def read_licence(folder: os.PathLike[str]) -> str:
-    """What a downloaded model's card states. A model opens even if its card is absent or broken."""
-    from huggingface_hub import metadata_load  # Slow to import.
-
-    try:
-        header = metadata_load(os.path.join(folder, CARD)) or {}
-    except (OSError, ValueError, yaml.YAMLError):
-        return ""
-    licence = header.get("license_name") or header.get("license")
+def read_origin(name: str, folder: epath.Path) -> dict[str, str]:
+    """The `base_model` and `base_licence` of a Hugging Face folder, where they are known."""
+    header = _card_header(folder)
+    own, passed_on = header.get("license_name") or header.get("license"), header.get(BASE_LICENCE)
+    if name.startswith(PREFIX):
+        base, licence = name.removeprefix(PREFIX).partition("@")[0], own or passed_on
+    elif BASE_LICENCE in header:  # Our own export passes its origin on.
+        base, licence = header.get("base_model"), passed_on
+    else:  # An export names none of its owner's paths, so this base model has no name.
+        base, licence = None, own
     names = licence if isinstance(licence, list) else [licence]
-    return ", ".join(name for name in names if isinstance(name, str))
+    found = {"base_model": base, "base_licence": ", ".join(x for x in names if isinstance(x, str))}
+    return {key: value for key, value in found.items() if value and isinstance(value, str)}
+
+
+def _card_header(folder: epath.Path) -> dict[str, Any]:
+    """A model opens even if its card is absent or broken."""
+    try:
+        match = _HEADER.match((folder / CARD).read_bytes().decode("utf-8-sig"))
+        header = match and yaml.safe_load(match[1])
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return header if isinstance(header, dict) else {}

@@ -24,7 +24,7 @@ from synth_flax.pretrained.family import (
     Tensor,
 )
 from synth_flax.pretrained.gpt2 import Gpt2
-from synth_flax.pretrained.hub import PREFIX, read_licence
+from synth_flax.pretrained.hub import PREFIX, read_origin
 from synth_flax.pretrained.llama import Llama, Mistral, Qwen2, Qwen3, SynthesizerLlama
 from synth_flax.pretrained.t5 import T5
 from synth_flax.storage.exports import CONFIG, WEIGHTS, open_tensors
@@ -80,10 +80,7 @@ def import_model(name: str, folder: epath.Path, config: Mapping[str, Any]) -> Na
         "train": {"batch_size": 4 if family.task == LANGUAGE_MODELING else 16},
     }
     record = {"config": settings, "tokenizer": tokenizer.to_json(), "labels": family.labels()}
-    lineage = record["lineage"] = sentence_transformers.read_lineage(name, folder)
-    if name.startswith(PREFIX):
-        lineage["base_model"] = name.removeprefix(PREFIX).partition("@")[0]
-        lineage |= {"base_licence": licence} if (licence := read_licence(folder)) else {}
+    record["lineage"] = sentence_transformers.read_lineage(name, folder) | read_origin(name, folder)
     read = functools.partial(stored.variables, ModelConfig(**keys), tokenizer.size)
     return NamedArrays(folder, 0, record, read)
 

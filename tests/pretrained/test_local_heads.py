@@ -98,6 +98,26 @@ def test_the_card_lists_the_heads_and_the_windows(exported, tmp_path):
     assert table in card
 
 
+@pytest.mark.usefixtures("devices")
+@pytest.mark.parametrize("name", [None, "someone/base"], ids=["folder", "hub"])
+def test_the_licence_passes_from_card_to_card(name, tmp_path, monkeypatch):
+    base = copied("tiny_llama", tmp_path)
+    (base / "README.md").write_bytes(b"---\r\nlicense: mit\r\nbase_model: its/own\r\n---\r\n")
+    monkeypatch.setattr(hub, "download", lambda *_: files.absolute(base))
+    synth_flax.export(f"hf:{name}" if name else base, tmp_path / "first", format="transformers")
+    synth_flax.export(tmp_path / "first", tmp_path / "second")
+    card = (tmp_path / "second" / "README.md").read_text("utf-8")
+    assert 'base model\'s licence: "mit"' in card and "whose licence" in card
+    assert re.findall("^base_model: (.*)", card, re.M) == ([name] if name else [])
+    assert str(tmp_path) not in card
+
+
+@pytest.mark.parametrize("card", [b"", b"\xff", b"---\n[\n---", b"---\n- mit\n---"])
+def test_a_broken_card_gives_no_origin(card, tmp_path):
+    (tmp_path / "README.md").write_bytes(card)
+    assert hub.read_origin(str(tmp_path), files.absolute(tmp_path)) == {}
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("devices")
 def test_the_card_of_a_conversion_has_its_origin_and_its_scores(tmp_path, monkeypatch):
