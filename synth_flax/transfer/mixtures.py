@@ -82,8 +82,10 @@ def regroup(old: Flat, new: Flat, pieces: Collection[Overlap]) -> Flat:
     A weight that a group's heads share comes from the largest piece that had it.
     """
     new = dict(new)
+    trained = {path for piece in pieces for path in inherited_paths(piece.before, piece.after)}
     for piece in sorted(pieces, key=lambda piece: len(piece.kv_heads)):
         before, after = piece.before, piece.after
+        _require_silenceable(piece, trained)
         was, now = piece.take(old, new)
         inherited = inherited_paths(before, after)
         for path, source in inherited.items():
@@ -93,9 +95,24 @@ def regroup(old: Flat, new: Flat, pieces: Collection[Overlap]) -> Flat:
             if is_by_head:
                 rows = rows_of(new[path], piece.new.kv_heads, piece.kv_heads)
                 new[path] = jnp.asarray(new[path], now[path].dtype).at[rows].set(now[path])
-            elif path in inherited:
+            elif path in inherited or path not in trained:
                 new[path] = now[path]
     return new
+
+
+def _require_silenceable(piece: Overlap, trained: Collection[Path]) -> None:
+    """The parts that these heads gain start at zero, which must not affect the other heads."""
+    before, after = piece.before, piece.after
+    if not keeps_all_parts(before, after):
+        return
+    for path, is_by_head in weights_by_head(after).items():
+        if is_by_head or path not in trained or path[1] in before.parts:
+            continue
+        if path[2] in after.parts[path[1]].linear_in():
+            raise UserError(
+                f"'{path[1]}' cannot start at zero in only some heads of '{after.variant}', as all "
+                f"its heads share {path[2]}; first give the layer one variant, then add the others"
+            )
 
 
 def at_own_length(

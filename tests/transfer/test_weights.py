@@ -202,3 +202,16 @@ def test_a_weight_with_some_fresh_heads_counts_as_untrained():
     assert [path[5:] for path in transfer.untrained] == [("random", "table")]
     with pytest.raises(UserError, match=r"model\.window was 3 and is now 5"):
         Transfer(network("local_random"), network("random|local_random", window=5))
+
+
+def test_a_part_that_all_groups_gain_is_silenced_through_the_norm_that_they_share():
+    before = network("dense|random", query_key_norm=True)
+    after = network("dense+random+dot_product", query_key_norm=True)
+    old, new = moved(before, after)
+    np.testing.assert_allclose(outputs(after, new), outputs(before, old), atol=1e-4)
+
+
+def test_a_shared_norm_cannot_be_silenced_for_only_some_heads():
+    before, after = (network(f"dot_product{x}random", query_key_norm=True) for x in "|+")
+    with pytest.raises(UserError, match="all its heads share query_norm"):
+        moved(before, after)
