@@ -273,7 +273,8 @@ class ModelConfig:
     ) -> tuple[Item, ...]:
         depth = self.num_layers if side == "encoder" else self.num_decoder_layers
         if depth % len(items):
-            raise UserError(f"{key} lists {len(items)} {noun} for a {side} of {depth} layers")
+            stack = "an encoder" if side == "encoder" else "a decoder"
+            raise UserError(f"{key} lists {len(items)} {noun} for {stack} of {depth} layers")
         return items * (depth // len(items))
 
     @property

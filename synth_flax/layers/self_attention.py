@@ -244,6 +244,11 @@ class SynthesizerAttention(nn.Module):
         x, back = shifted(x, lead, 1), None if lead is None else -lead
         spec = self._spec(width, self.dtype or jnp.result_type(x, float))
         mixtures = self._bound_mixtures(spec)
+        if not isinstance(context, Mask) and len(caches_in(context)) != len(mixtures):
+            raise UserError(
+                f"'{self.variant}' needs a cache for each of its {len(mixtures)} groups of heads, "
+                f"not {len(caches_in(context))}; pass the cache as this layer's prefill returned it"
+            )
         reach = max(self.max_length or length, self.window, LEAST_REACH)
         bias = PositionBias(
             self.position_bias, spec.num_heads, reach, self.causal, name="position_bias"

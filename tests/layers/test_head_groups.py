@@ -127,6 +127,22 @@ def test_a_step_copies_no_cache():
     assert not re.findall(r"f32\[4,\d,(?:101|37),4\]\S* copy\(", program)
 
 
+@pytest.mark.parametrize("method", ["decode", "extend"])
+def test_a_cache_for_another_number_of_groups_is_refused(method):
+    layer, x = make_layer(MIXED, **HEADS, causal=True), make_input(1)
+    variables = harness.variable_shapes(layer)
+    _, caches = jax.eval_shape(lambda own: layer.apply(own, x, method="prefill"), variables)
+    for wrong in caches[0], (*caches, caches[0]):
+        with pytest.raises(UserError, match=r"a cache for each of its 2 groups of heads, not \d"):
+            jax.eval_shape(lambda own, y: layer.apply(own, x, y, method=method), variables, wrong)
+
+
+def test_a_list_of_windows_must_suit_the_encoder_too():
+    config = ModelConfig(num_layers=2, num_decoder_layers=3, window=(1, 2, 3))
+    with pytest.raises(UserError, match="3 windows for an encoder of 2 layers"):
+        config.windows("encoder")
+
+
 def test_only_layers_with_the_same_heads_and_window_are_scanned_together():
     plain = decoder(MIXED, num_decoder_layers=3, window=(2, 2, 4))
     scanned = decoder(MIXED, num_decoder_layers=3, window=(2, 2, 4), scan=True, remat=True)
