@@ -102,6 +102,8 @@ class Config:
             raise UserError(
                 f"data.packing is for tasks that write text, not for {self.objectives[0]}"
             )
+        if self.architecture is not Decoder and data.retrieval_share:
+            raise UserError(f"data.retrieval_share is for language models, not for '{self.task}'")
         if self.architecture is Decoder and model.max_target_length != model.max_length:
             raise UserError("a language model has one length: set model.max_length alone")
         for key, context, length in [

@@ -18,7 +18,7 @@ from synth_flax.config.keys import keys_of, select, without
 from synth_flax.config.run import Config
 from synth_flax.conversion.ranking import Ranking
 from synth_flax.conversion.report import write_ranking
-from synth_flax.conversion.request import ConvertConfig, Request, Unit
+from synth_flax.conversion.request import Request, Unit
 from synth_flax.errors import UserError
 from synth_flax.models.networks import Variables
 from synth_flax.parallel.agreement import (
@@ -66,9 +66,9 @@ def read_request(
 ) -> Request:
     """A conversion keeps the defaults that it began with, on other devices or a later release."""
     with contextlib.suppress(Damaged):  # `Destination.begun` deals with that.
-        if (begun := latest_checkpoint(out)) and (made := _how_made(begun)):
+        if (begun := latest_checkpoint(out)) and (made := begun.lineage.get("conversion")):
             rows = None if begun.is_start else saved_config(begun).train.batch_size
-            request = Request.read(saved, model, out, overrides, not made.get("untuned"), rows)
+            request = Request.read(saved, model, out, overrides, not made.get("cropped"), rows)
             if not overwrite or (
                 made["convert keys"] == request.options.deciding()
                 and _was_interrupted(begun, _as_made(request, made).config)
@@ -169,7 +169,7 @@ class Destination:
     def _choice_to_resume(self) -> Choice | None:
         if (begun := self._latest()) is None:
             return None
-        made = _how_made(begun)
+        made = begun.lineage.get("conversion", {})
         choice = _as_made(self.request, made)
         changes = self._changes(begun, made, choice.config)
         if changes and not self.overwrite:
@@ -217,16 +217,6 @@ class Destination:
         if read_text:
             ingredients["training data"] = self.data.record
         return ingredients
-
-
-def _how_made(begun: Checkpoint) -> dict[str, Any]:
-    """A run's record of its conversion, if any. One from before the gates is marked `untuned`."""
-    made: dict[str, Any] = begun.lineage.get("conversion", {})
-    if not made or ("gate_steps" in made["convert keys"] and not made.get("cropped")):
-        return made
-    keys = {"gate_steps": ConvertConfig.gate_steps} | made["convert keys"]
-    made = {name: value for name, value in made.items() if name != "ranking"}
-    return made | {"convert keys": keys, "untuned": True}
 
 
 def _as_made(request: Request, made: dict[str, Any]) -> Choice:

@@ -19,7 +19,6 @@ from synth_flax.models.parameters import LayerAddress
 from synth_flax.parallel.mesh import batch_shards, build_mesh
 from synth_flax.ranges import Count, Natural, NonNegative, Share
 from synth_flax.roles import Role
-from synth_flax.runtime.data import check_retrieval
 from synth_flax.runtime.process import join_hosts
 from synth_flax.runtime.records import saved_config
 from synth_flax.storage.saved import SavedModel
@@ -158,7 +157,6 @@ class Request:
             # Trained heads use the first token as an attention sink, so they must still see it.
             config = config.with_model(sinks=1)
         _check_lengths(options, config, before.model)
-        check_retrieval(config)
         if options.cache_share and asked.get("model.encoder_attention"):
             raise UserError(
                 "convert.cache_share converts only the decoder, so model.encoder_attention would "

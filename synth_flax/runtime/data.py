@@ -14,7 +14,7 @@ from synth_flax.data.retrieval import WithRetrieval
 from synth_flax.data.token_cache import CACHE_VERSION
 from synth_flax.data.tokenizers.building import build_tokenizer
 from synth_flax.errors import UserError
-from synth_flax.models.networks import Classifier, Decoder
+from synth_flax.models.networks import Classifier
 from synth_flax.tasks.datasets import SyntheticSources, TaskSources, TrainingSet, Vocabulary
 from synth_flax.tasks.evaluation_set import EvaluationSet
 from synth_flax.tasks.masking import sentinels_for
@@ -78,11 +78,6 @@ def largest_vocabulary(config: Config) -> int:
     return build_tokenizer(config.tokenizer, tuple, sentinels_for(config.objectives)).size
 
 
-def check_retrieval(config: Config) -> None:
-    if config.data.retrieval_share and config.architecture is not Decoder:
-        raise UserError(f"data.retrieval_share is for language models, not for '{config.task}'")
-
-
 @dataclasses.dataclass(frozen=True)
 class Data:
     """Each split is opened once, when it is first needed."""
@@ -108,7 +103,6 @@ class Data:
         tasks = [each.examples for each in self.training]
         if not (share := config.data.retrieval_share):
             return tasks
-        check_retrieval(config)
         tokenizer, window = self.vocabulary.tokenizer, max(config.model.windows("decoder"))
         return [WithRetrieval(each, tokenizer, share, window, config.seed) for each in tasks]
 

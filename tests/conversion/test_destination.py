@@ -65,19 +65,6 @@ def rewrite_start(tmp_path, change, step=0):
     (folder / "0").rename(folder / str(step))
 
 
-def test_a_conversion_that_was_ranked_without_gates_goes_on_with_its_defaults(tmp_path, begin):
-    def as_before_the_gates(record):
-        made = record["lineage"]["conversion"]
-        del made["convert keys"]["gate_steps"]
-        made["ranking"] = {"layers": [], "curve": [], "teacher": {}, "chosen": 2, "variant": ""}
-
-    begin("model.window=32", "data.retrieval_share=0")
-    rewrite_start(tmp_path, as_before_the_gates)
-    again = begin()
-    assert again.resumed and (again.config.model.window, again.config.train.steps) == (32, 200)
-    assert not begin("model.window=2", overwrite=True).resumed
-
-
 def as_trained(record):
     record["data"] = {}
 
