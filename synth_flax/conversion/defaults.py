@@ -9,9 +9,11 @@ from synth_flax.models.networks import Decoder
 from synth_flax.synthesizers.local import LocalSynthesizer
 from synth_flax.synthesizers.registry import Mixture, is_tied_to_length
 
-WINDOW, LENGTH, SCORED_TOKENS = 128, 512, 8192
-# A row this many windows long has most of its tokens beyond the window.
-WINDOWS_IN_A_ROW = 4
+LENGTH, SCORED_TOKENS = 512, 8192
+# A wider window loses less, but a fitted variant has weights to learn for each place in it.
+WINDOW, FITTED_WINDOW = 256, 128
+# A row must reach well beyond the window, and a local head must save most of its cache.
+WINDOWS_IN_A_ROW, WINDOWS_IN_A_CONTEXT = 2, 4
 
 
 def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: bool) -> Layer:
@@ -30,11 +32,14 @@ def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: 
     has_window = "model.window" in asked or has_local_heads(teacher, config)
     # Weights for each position would be cropped to a shorter length.
     is_tied = any(map(is_tied_to_length, model.variants("decoder")))
+    window = FITTED_WINDOW if is_fitted else WINDOW
+    window = max(model.windows("decoder")) if has_window else window
     if "model.max_length" not in asked and not is_tied:
-        window = max(model.windows("decoder")) if has_window else WINDOW
         keys["model.max_length"] = length = min(length, max(LENGTH, WINDOWS_IN_A_ROW * window))
     if not has_window and has_local_heads(model, config):
-        keys["model.window"] = min(WINDOW, math.ceil(length / WINDOWS_IN_A_ROW))
+        context = max(teacher.length("decoder"), length)
+        widest = min(length / WINDOWS_IN_A_ROW, context / WINDOWS_IN_A_CONTEXT)
+        keys["model.window"] = min(window, math.ceil(widest))
     keys["train.batch_size"] = math.ceil(LENGTH / length)
     keys["data.eval_limit"] = math.ceil(SCORED_TOKENS / length)
     return keys

@@ -68,6 +68,7 @@ def read_origin(name: str, folder: epath.Path) -> dict[str, str]:
     """The `base_model` and `base_licence` of a Hugging Face folder, where they are known."""
     header = _card_header(folder)
     own, passed_on = header.get("license_name") or header.get("license"), header.get(BASE_LICENCE)
+    base: str | None
     if name.startswith(PREFIX):
         base, licence = name.removeprefix(PREFIX).partition("@")[0], own or passed_on
     elif BASE_LICENCE in header:  # Our own export passes its origin on.

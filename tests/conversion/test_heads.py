@@ -47,12 +47,14 @@ def read(context, *keys):
 def test_the_defaults_follow_the_teachers_context_and_the_variant(devices):
     request = read(8192)
     model, config = request.config.model, request.config
-    assert (model.attention, model.window, model.sinks) == (("local_dot_product",), 128, 1)
+    assert (model.attention, model.window, model.sinks) == (("local_dot_product",), 256, 1)
     assert (model.max_length, request.report_length, config.train.batch_size) == (512, 8192, 1)
     assert (request.options.match_steps, config.distill.weight) == (0, 1)
     assert read(8192, "model.attention=local_gated").options.match_steps == 200
-    assert read(8192, "model.window=512").config.model.max_length == 2048
+    assert read(8192, "model.window=512").config.model.max_length == 1024
     assert read(1024, "model.attention=random").config.model.max_length == 1024
+    assert read(8192, "model.attention=local_gated").config.model.window == 128
+    assert read(8192, "model.max_length=128").config.model.window == 64
     assert read(64).config.model.window == 16
     devices(2)
     assert read(8192, "train.accumulation=3").config.train.batch_size == 6
