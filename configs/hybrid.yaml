@@ -3,6 +3,7 @@ extends: modern
 model:
   attention: [local_gated, local_gated, local_gated, dot_product]
   max_length: 512
+  feed_forward_width: 342  # This gives it as many parameters as `modern`.
 tokenizer:
   kind: sentencepiece
   vocab_size: 2048

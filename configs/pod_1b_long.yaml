@@ -1,7 +1,8 @@
 # pod_1b_hub at length 8,192, with one global layer in four and no weight tied to a position.
 extends: pod_1b_hub
 model:
-  attention: [local_random, local_random, local_random, dot_product]
+  attention: [local_gated, local_gated, local_gated, dot_product]
+  num_kv_heads: 8
   position_embedding: rotary
   max_length: 8192
   sinks: 1

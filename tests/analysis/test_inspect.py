@@ -175,8 +175,7 @@ def test_a_histogram_leaves_out_the_pairs_beyond_a_local_layers_window():
     counts = []
     for number in range(2):
         histogram = Histogram()
-        histogram.add(
-            np.zeros((1, 5, 5)), **inspecting._mask(LayerAddress("decoder", number), config)
-        )
+        (mask,) = inspecting._masks(LayerAddress("decoder", number), config).values()
+        histogram.add(np.zeros((1, 5, 5)), **mask)
         counts.append(histogram.counts.sum())
     assert counts == [1 + 2 + 3 + 3 + 3, 1 + 2 + 3 + 4 + 5]

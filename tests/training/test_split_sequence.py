@@ -82,8 +82,8 @@ def test_what_cannot_be_split_is_refused(tmp_path, keys, message):
     ("name", "keys"),
     [
         ("pod_1b", []),
-        ("pod_1b_long", []),
-        ("pod_1b_long", ["parallel.sequence=4", "model.max_length=256"]),
+        ("pod_1b_long", ["model.num_kv_heads=2"]),
+        ("pod_1b_long", ["model.num_kv_heads=2", "parallel.sequence=4", "model.max_length=256"]),
     ],
 )
 def test_the_pod_configs_learn_real_text_on_a_gpus_code(tmp_path, shared_data, devices, name, keys):
