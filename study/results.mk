@@ -75,7 +75,7 @@ three_to_one = [$(1),$(1),$(1),dot_product]
 results-recall: $(VENV)/.installed
 	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall model.window=8 --over \
 	  "model.attention=dot_product,random,local_gated,[local_dot_product,dot_product],[local_random,dot_product],[local_gated,dot_product]"
-	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall_4 model.window=8 model.num_layers=4 train.steps=600 --over \
+	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall_4 model.window=8 model.num_layers=4 --over \
 	  "model.attention=$(call three_to_one,local_gated),$(call three_to_one,local_dot_product),$(call three_to_one,local_random)"
 
 MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
