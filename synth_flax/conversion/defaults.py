@@ -26,7 +26,8 @@ def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: 
         keys |= {"convert.tokens": 32768, "convert.fit_steps": 60}
         keys |= {"train.steps": 500, "optimizer.learning_rate": 6e-4}
     else:
-        keys["train.steps"] = 40
+        # It starts so near its teacher that larger steps take it further away.
+        keys |= {"train.steps": 40, "optimizer.learning_rate": 5e-5}
 
     model, length = config.model, config.model.max_length
     has_window = "model.window" in asked or has_local_heads(teacher, config)
