@@ -137,11 +137,12 @@ Losses = Mapping[str, Mapping[str, list[float]]]
 def draw(losses: Losses, cost: Mapping[str, Cost]) -> Figure:
     figure, (panels,) = new_figure(1, len(STEPS), sharex=True)
     variants = {model: Run(model, FIRST_RATE).attention for model in MODELS}
+    first_layers = [layers.partition(",")[0] for layers in variants.values()]
     for axes, text in zip(panels, STEPS, strict=True):
         marks = []
-        for model, style in zip(MODELS, line_styles(variants.values()), strict=True):
+        for model, style in zip(MODELS, line_styles(first_layers), strict=True):
             seeds, time = losses[model][text], 1000 * cost[model].step_seconds
-            style |= {"linestyle": "none", "markersize": 6}
+            style |= {"linestyle": "none", "markersize": 7}
             marks.append(axes.errorbar(time, np.mean(seeds), np.ptp(seeds) / 2, **style))
         axes.set(title=TITLES[text], xlabel=f"Training step at length {LENGTH} (ms)")
         axes.margins(0.15)

@@ -8,7 +8,7 @@ STUDY := $(BIN)/python study
 .DELETE_ON_ERROR:
 
 TEACHER ?= HuggingFaceTB/SmolLM2-135M
-STUDENTS ?= local_dot_product local_gated
+STUDENTS ?= local_dot_product
 SMOL := $(RESULTS)/$(notdir $(TEACHER))
 smol_model = $(if $(filter teacher,$(1)),hf:$(TEACHER),$(SMOL)/$(1))
 NEWS = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article
@@ -19,7 +19,7 @@ results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
 	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS)
 
 results-conversion-360m:
-	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M STUDENTS=local_dot_product
+	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M
 
 TRANSFORMERS_PYTHON ?= $(error set TRANSFORMERS_PYTHON to a Python with PyTorch, transformers and click)
 results-transformers:
@@ -77,6 +77,8 @@ results-recall: $(VENV)/.installed
 	  "model.attention=dot_product,random,local_gated,[local_dot_product,dot_product],[local_random,dot_product],[local_gated,dot_product]"
 	$(SYNTH_FLAX) compare mqar workdir=$(RESULTS)/recall_4 model.window=8 model.num_layers=4 --over \
 	  "model.attention=$(call three_to_one,local_gated),$(call three_to_one,local_dot_product),$(call three_to_one,local_random)"
+	$(SYNTH_FLAX) train mqar workdir=$(RESULTS)/recall_longer model.window=8 model.num_layers=4 train.steps=3600 \
+	  "model.attention=$(call three_to_one,local_gated)"
 
 MULTI30K = $(DATA)/multi30k/$(1).en.gz,$(DATA)/multi30k/$(1).de.gz
 
