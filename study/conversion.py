@@ -1,7 +1,8 @@
-"""Measures converted language models beside their teacher, and lays the results out as a table."""
+"""Measures converted language models beside their teacher, and lays out the results."""
 
 import gzip
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from synth_flax.benchmark.decode import decoding_case
 from synth_flax.benchmark.timing import time_interleaved
 from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
+from synth_flax.figures import add_legend, line_styles, new_figure, save_figure, styled
 from synth_flax.inference.probes import pass_keys
 from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.mesh import global_batch
 
 CACHE_LENGTH = 8192
 TEACHER = "teacher"
-DISTANCES = (2000, 6000)
 # The keys and their questions take less than this many tokens.
 PROMPTS, KEYS_IN_A_PROMPT, FRAME = 20, 5, 256
+TASKS = {"local_arc_easy": "ARC-Easy", "local_lambada_openai": "LAMBADA", "local_piqa": "PIQA"}
+PLOTTED = ("perplexity", "pass_keys", "pass_keys_standard_error")
 
 
 @click.group(help=__doc__)
@@ -66,59 +69,103 @@ def keys(name: str, text: Path, distance: int) -> None:
     click.echo(json.dumps(found))
 
 
+def read(path: Path) -> Any:
+    return json.loads(path.read_text("utf-8"))
+
+
 def answers(path: Path) -> dict[str, np.ndarray]:
-    """For each task, whether each row was answered right."""
+    """For each task, 100 for a row that was answered right, and otherwise 0."""
     rows = sorted(map(json.loads, path.read_text("utf-8").splitlines()), key=lambda r: r["doc_id"])
     tasks = sorted({row["task"] for row in rows})
-    return {task: np.array([row["acc"] for row in rows if row["task"] == task]) for task in tasks}
+    return {
+        task: np.array([100 * row["acc"] for row in rows if row["task"] == task]) for task in tasks
+    }
 
 
-def paired(own: dict[str, np.ndarray], teachers: dict[str, np.ndarray]) -> str:
-    """The difference of the means over tasks, with its standard error from each row's own."""
-    differences = [100 * (own[task] - teachers[task]) for task in teachers]
-    mean = np.mean([each.mean() for each in differences])
+def mean_of(own: Sequence[np.ndarray], teachers: Sequence[np.ndarray]) -> str:
+    """The mean over tasks, and how far it is from the teacher's, with the paired standard error."""
+    mean = f"{np.mean([each.mean() for each in own]):.1f}"
+    differences = [one - other for one, other in zip(own, teachers, strict=True)]
+    if not any(map(np.any, differences)):
+        return mean
+    difference = np.mean([each.mean() for each in differences])
     variance = sum(each.var(ddof=1) / len(each) for each in differences)
-    return f"{mean:+.1f} ± {np.sqrt(variance) / len(differences):.1f}"
+    return f"{mean} ({difference:+.1f} ± {np.sqrt(variance) / len(differences):.1f})"
+
+
+def perplexity_of(own: dict[str, Any], teachers: dict[str, Any]) -> str:
+    value, ratio = own["perplexity"], own["perplexity"] / teachers["perplexity"]
+    return f"{value:.2f}" + f" (×{ratio:.3f})" * (ratio != 1)
+
+
+def cells(measure: str, own: Path, teachers: Path) -> dict[str, str]:
+    """The rows of the table that come from one of a model's files."""
+    if measure == "wikitext.json":
+        return {"Perplexity on WikiText-2": perplexity_of(read(own), read(teachers))}
+    if measure == "rows.jsonl":
+        right, taught = answers(own), answers(teachers)
+        tasks = {f"{TASKS[task]}, %": mean_of([right[task]], [taught[task]]) for task in taught}
+        return tasks | {"Mean of the three, %": mean_of([*right.values()], [*taught.values()])}
+    # Each prompt is one sample, as its keys are not independent.
+    by_prompt = ([np.array(read(path)["by_row"])] for path in (own, teachers))
+    return {f"Pass keys {read(own)['distance']:,} tokens back, %": mean_of(*by_prompt)}
 
 
 @main.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("variants", nargs=-1, required=True)
-def table(folder: Path, variants: tuple[str, ...]) -> None:
+@click.option("--measure", "measures", multiple=True, help="How the names of its files end.")
+def table(folder: Path, variants: tuple[str, ...], measures: tuple[str, ...]) -> None:
     """Print the results that `make results-conversion` left in FOLDER."""
-
-    def read(name: str) -> Any:
-        return json.loads((folder / f"{name}.json").read_text("utf-8"))
-
-    speeds, taught = read("speed"), answers(folder / f"{TEACHER}.rows.jsonl")
-
-    def keys_found(name: str, distance: int) -> dict[str, str]:
-        """Each prompt is one sample, as its keys are not independent."""
-        own, teachers = (
-            {"keys": np.array(read(f"{each}.keys_{distance}")["by_row"]) / 100}
-            for each in (name, TEACHER)
-        )
-        difference = "" if name == TEACHER else f" ({paired(own, teachers)})"
-        return {f"Pass keys {distance:,} back, %": f"{100 * own['keys'].mean():.0f}{difference}"}
+    reports = {name: read(folder / f"{name}.report.json") for name in variants}
+    news = {TEACHER: reports[variants[0]]["before"]} | {x: reports[x]["after"] for x in variants}
+    speeds = read(folder / "speed.json")
 
     def column(name: str) -> dict[str, str]:
-        report = read(f"{variants[0]}.report")["before"]
-        report = report if name == TEACHER else read(f"{name}.report")["after"]
-        right = answers(folder / f"{name}.rows.jsonl")
-        return {
-            "Perplexity on held-out news": f"{report['perplexity']:.2f}",
-            "Perplexity on WikiText-2": f"{read(f'{name}.wikitext')['perplexity']:.2f}",
-            **{row: cell for far in DISTANCES for row, cell in keys_found(name, far).items()},
-            **{f"{task}, %": f"{100 * each.mean():.1f}" for task, each in right.items()},
-            "Their mean, %": f"{100 * np.mean([each.mean() for each in right.values()]):.1f}",
-            "Mean, less the teacher's": "" if name == TEACHER else paired(right, taught),
-            "Cache, MiB": f"{speeds[name]['cache_bytes'] / 2**20:.1f}",
-            "Decoding step, ms": f"{speeds[name]['step_ms']:.0f}",
-        }
+        rows = {"Perplexity on held-out news": perplexity_of(news[name], news[TEACHER])}
+        for measure in measures:
+            rows |= cells(measure, folder / f"{name}.{measure}", folder / f"{TEACHER}.{measure}")
+        rows[f"Cache at {CACHE_LENGTH:,} tokens, MiB"] = (
+            f"{speeds[name]['cache_bytes'] / 2**20:.0f}"
+        )
+        return rows | {"Decoding step, ms": f"{speeds[name]['step_ms']:.0f}"}
 
-    columns = {name: column(name) for name in (TEACHER, *variants)}
-    rows = [[measure, *(each[measure] for each in columns.values())] for measure in column(TEACHER)]
+    columns = {name: column(name) for name in news}
+    rows = [[row, *(each[row] for each in columns.values())] for row in columns[TEACHER]]
     click.echo(tabulate(rows, ["", *columns], "github", disable_numparse=True))
+
+
+@main.command()
+@click.argument("picture", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@styled()
+def heads(picture: Path, files: tuple[Path, ...]) -> None:
+    """Plot the reports in FILES against the share of heads that were converted, and print them."""
+    reports = list(map(read, files))
+    first, recovered = {0.0: reports[0]["before"]}, {}
+    for report in reports:
+        share = 100 * float(np.mean([row["converted"] for row in report["ranking"]["gates"]]))
+        first[share] = report.get("unrecovered", report["after"])
+        if "unrecovered" in report:
+            recovered[share] = report["after"]
+    lines = {"Before recovery": dict(sorted(first.items())), "After recovery": recovered}
+
+    figure, ((perplexity, keys),) = new_figure(1, 2, sharex=True)
+    marks, rows = [], []
+    styles = line_styles([reports[0]["ranking"]["variant"]] * len(lines))
+    for (name, points), style in zip(lines.items(), styles, strict=True):
+        scores = [[point[key] for point in points.values()] for key in PLOTTED]
+        marks += perplexity.plot(list(points), scores[0], **style)
+        keys.errorbar(list(points), *scores[1:], **style)
+        rows += [[name, *row] for row in zip(points, *scores, strict=True)]
+    perplexity.set_ylabel("Perplexity on held-out news")
+    keys.set(ylabel="Pass keys found (%)", ylim=(-3, 100))
+    for axes in (perplexity, keys):
+        axes.set(xlabel="Heads with no query-key product (%)", xticks=range(0, 101, 25))
+        axes.grid()
+    add_legend(figure, marks, lines)
+    save_figure(figure, picture)
+    click.echo(tabulate(rows, ["", "Heads, %", *PLOTTED], "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -3,23 +3,29 @@
 DATA ?= $(or $(SYNTH_FLAX_DATA),$(error set DATA to the folder that docs/results.md describes))
 RESULTS ?= runs/results
 STUDY := $(BIN)/python study
-.PHONY: results-conversion results-conversion-360m results-transformers results-sst2 results-hybrids
-.PHONY: results-shakespeare results-recall results-translation results-cross-attention
+.PHONY: results-conversion results-conversion-360m results-heads results-transformers results-sst2
+.PHONY: results-hybrids results-shakespeare results-recall results-translation results-cross-attention
 .DELETE_ON_ERROR:
 
 TEACHER ?= HuggingFaceTB/SmolLM2-135M
-STUDENTS ?= local_dot_product
+STUDENTS ?= local_dot_product local_gated
+MEASURES ?= wikitext.json keys_2000.json keys_6000.json rows.jsonl
+# These shares of the cache convert a quarter, three quarters and all of the heads.
+SHARES ?= 0.76 0.27 0.02
 SMOL := $(RESULTS)/$(notdir $(TEACHER))
 smol_model = $(if $(filter teacher,$(1)),hf:$(TEACHER),$(SMOL)/$(1))
 NEWS = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article
-SMOL_SCORES := $(foreach name,teacher $(STUDENTS), \
-  $(addprefix $(SMOL)/$(name).,wikitext.json keys_2000.json keys_6000.json rows.jsonl))
+convert = $(SYNTH_FLAX) convert hf:$(TEACHER) $(SMOL)/$(1) $(NEWS) convert.work_folder=$(SMOL)/fitted
 
-results-conversion: $(SMOL_SCORES) $(SMOL)/speed.json
-	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS)
+results-conversion: $(foreach name,teacher $(STUDENTS),$(MEASURES:%=$(SMOL)/$(name).%)) $(SMOL)/speed.json
+	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS) $(MEASURES:%=--measure %)
 
 results-conversion-360m:
-	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M
+	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M STUDENTS=local_dot_product \
+	  MEASURES="wikitext.json keys_2000.json"
+
+results-heads: $(SMOL)/local_gated.report.json $(SHARES:%=$(SMOL)/share_%.json)
+	$(STUDY)/conversion.py heads $(SMOL)/heads $^
 
 TRANSFORMERS_PYTHON ?= $(error set TRANSFORMERS_PYTHON to a Python with PyTorch, transformers and click)
 results-transformers:
@@ -32,8 +38,10 @@ $(SMOL)/teacher.report.json: | $(SMOL)/tasks
 	touch $@
 
 $(SMOL)/%.report.json: | $(SMOL)/tasks
-	$(SYNTH_FLAX) convert hf:$(TEACHER) $(SMOL)/$* model.attention=$* convert.cache_share=0.51 \
-	  $(NEWS) --json >$@
+	$(call convert,$*) model.attention=$* convert.cache_share=0.51 --json >$@
+
+$(SMOL)/share_%.json: | $(SMOL)/tasks
+	$(call convert,share_$*) model.attention=local_gated convert.cache_share=$* train.steps=0 --json >$@
 
 $(SMOL)/%.wikitext.json: $(SMOL)/%.report.json
 	$(SYNTH_FLAX) evaluate $(call smol_model,$*) data.eval=$(DATA)/wikitext2/test.txt.gz \
