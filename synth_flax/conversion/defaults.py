@@ -23,9 +23,11 @@ def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: 
         return keys
     keys |= {"data.retrieval_share": 0.5, "distill.weight": 1.0}
     if is_fitted:
+        best_window = FITTED_WINDOW
         keys |= {"convert.tokens": 32768, "convert.fit_steps": 60}
         keys |= {"train.steps": 500, "optimizer.learning_rate": 6e-4}
     else:
+        best_window = WINDOW
         # It starts so near its teacher that larger steps take it further away.
         keys |= {"train.steps": 40, "optimizer.learning_rate": 5e-5}
 
@@ -33,8 +35,7 @@ def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: 
     has_window = "model.window" in asked or has_local_heads(teacher, config)
     # Weights for each position would be cropped to a shorter length.
     is_tied = any(map(is_tied_to_length, model.variants("decoder")))
-    window = FITTED_WINDOW if is_fitted else WINDOW
-    window = max(model.windows("decoder")) if has_window else window
+    window = max(model.windows("decoder")) if has_window else best_window
     if "model.max_length" not in asked and not is_tied:
         keys["model.max_length"] = length = min(length, max(LENGTH, WINDOWS_IN_A_ROW * window))
     if not has_window and has_local_heads(model, config):

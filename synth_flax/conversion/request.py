@@ -83,14 +83,15 @@ class ConvertKeys:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`config` has the new attention in every layer; `with_units` narrows that down."""
+    """`config` has the new attention in every layer; `with_units` narrows that down.
+
+    `asked` has the keys as the user gave them.
+    """
 
     config: Config
     options: ConvertConfig
     teacher: ModelConfig
-    names_data: bool
-    trains_attention_only: bool = False
-    given: frozenset[str] = frozenset()
+    asked: Layer = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(
@@ -162,10 +163,15 @@ class Request:
                 "convert.cache_share converts only the decoder, so model.encoder_attention would "
                 "change nothing; leave it out, or choose with convert.count or convert.layers"
             )
-        names_data = any(key.partition(".")[0] in ("task", "data") for key in asked)
-        says_what_to_train = "train.freeze" in asked or config.lora.rank
-        given = frozenset(key for key, value in asked.items() if value is not None)
-        return cls(config, options, before.model, names_data, not says_what_to_train, given)
+        return cls(config, options, before.model, asked)
+
+    @property
+    def names_data(self) -> bool:
+        return any(key.partition(".")[0] in ("task", "data") for key in self.asked)
+
+    @property
+    def trains_attention_only(self) -> bool:
+        return "train.freeze" not in self.asked and not self.config.lora.rank
 
     @property
     def report_length(self) -> int:
@@ -220,7 +226,7 @@ class Request:
         return {
             key: f"nothing has to be {stage}"
             for key, (runs, stage) in stages.items()
-            if key in self.given and not runs
+            if self.asked.get(key) is not None and not runs
         }
 
     @property

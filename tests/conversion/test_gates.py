@@ -94,7 +94,7 @@ def surgery_on(weights, teacher, tmp_path, variant, **options):
     model = dataclasses.replace(teacher.config, attention=(variant,))
     data = DataConfig(train=str(write_text(tmp_path / "a.txt")), retrieval_share=0.5)
     config = Config(model=model, data=data)
-    request = Request(config, ConvertConfig(**options), teacher.config, names_data=True)
+    request = Request(config, ConvertConfig(**options), teacher.config)
     variables = jax.device_put(
         unflatten_dict(weights, sep="/"), jax.NamedSharding(mesh_of(1), jax.P())
     )

@@ -158,7 +158,7 @@ def lower_conversion(config, tpus, **keys):
     teacher, variables, vocabulary = model_of(dataclasses.replace(config, model=before), tpus.mesh)
     steps = {"fit_steps": 1, "match_steps": 1, "gate_steps": 1}
     options = ConvertConfig(**keys or {"layers": ("0",)}, tokens=1, **steps)
-    request = Request(config, options, before, names_data=True)
+    request = Request(config, options, before)
     data = Data(config, vocabulary)
     surgery = Surgery(request, data, teacher, variables, tpus.mesh, lambda *given: given[2]())
     surgery.student(surgery.choose()[0])
@@ -188,7 +188,7 @@ def test_the_speed_that_convert_reports(tpus):
     config = configure("dot_product")
     network, variables, _ = model_of(config, tpus.mesh)
     with pytest.raises(pytest.fail.Exception, match="nothing can be compiled"):
-        request = Request(config, ConvertConfig(), config.model, names_data=False)
+        request = Request(config, ConvertConfig(), config.model)
         compare_costs([(network, variables)], request, tpus.mesh)
     assert KERNEL in tpus.take_programs()
 
