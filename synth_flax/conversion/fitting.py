@@ -5,6 +5,7 @@ The inputs may be spread over the current mesh by rows. The weights are on every
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,11 @@ LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
 # Matching moves each array by at most this share of its size in a step.
 MATCHING_RATE = 0.05
+# The values and the output projection start as the teacher's, so they have less far to go.
+PROJECTIONS_RATE = 0.01
+# A language model turns its first token into the sink of every head, and a small error there can
+# undo that. So the error on first tokens counts this many times as much as that on the text.
+OPENINGS_WEIGHT = 4
 SHORTEST_PIECE = 128
 OUTPUT_KERNEL = ("params", "output", "kernel")
 _ADAM = optax.scale_by_adam(b2=0.99)
@@ -219,10 +225,11 @@ def _descent_step(
 
 
 class Example(NamedTuple):
-    """A layer's input with its mask, and the teacher's `head_outputs`."""
+    """A layer's input and mask, the student's position bias, and the teacher's `head_outputs`."""
 
     input: LayerInput
     mask: Mask
+    bias: Logits
     wanted: jax.Array
 
 
@@ -253,10 +260,13 @@ class Matching:
     groups: int
     steps: int
 
-    def __call__(self, own: Flat, bias: Logits, examples: Sequence[Example]) -> Flat:
-        """`own` starts with the teacher's output projection."""
-        step = functools.partial(_matching_step, self, bias, own[OUTPUT_KERNEL])
-        return jax.device_get(_run_adam(step, own, examples, self.steps))
+    def __call__(
+        self, own: Flat, text: Sequence[Example], openings: Sequence[Example] = ()
+    ) -> Flat:
+        """`own` starts with the teacher's output projection. `openings` have rows of one token."""
+        step = functools.partial(_matching_step, self, own[OUTPUT_KERNEL])
+        batches = list(zip(text, itertools.cycle(openings or [None])))
+        return jax.device_get(_run_adam(step, own, batches, self.steps))
 
     def parts_of_output(self, heads_BxLxHxD: jax.Array, kernel_HxDxW: jax.Array) -> jax.Array:
         grouped = heads_BxLxHxD.reshape(*heads_BxLxHxD.shape[:2], self.groups, -1)
@@ -267,27 +277,31 @@ class Matching:
 @functools.partial(jax.jit, static_argnums=0)
 def _matching_step(
     matching: Matching,
-    bias: Logits,
     teachers_kernel: jax.Array,
     now: Descent,
-    example: Example,
+    batch: tuple[Example, Example | None],
     rate: float,
 ) -> Descent:
-    layer, (x, valid) = matching.layer, example.input
-    wanted = matching.parts_of_output(example.wanted, teachers_kernel)
+    layer, (text, openings) = matching.layer, batch
 
-    def relative_error(own: Flat) -> jax.Array:
-        heads = head_outputs(layer, own, bias, x, example.mask)
+    def relative_error(own: Flat, example: Example) -> jax.Array:
+        x, valid = example.input
+        wanted = matching.parts_of_output(example.wanted, teachers_kernel)
+        heads = head_outputs(layer, own, example.bias, x, example.mask)
         found = matching.parts_of_output(heads, own[OUTPUT_KERNEL])
         error, size = (jnp.square(y).sum(where=valid[..., None]) for y in (found - wanted, wanted))
         return error / jnp.where(size == 0, 1, size)
 
-    def step_size(path: Path, array: jax.Array) -> jax.Array:
-        size = jnp.sqrt(jnp.square(array).mean())
-        return rate * MATCHING_RATE * jnp.maximum(size, _least_size(parts, path, array))
+    def loss(own: Flat) -> jax.Array:
+        error = relative_error(own, text)
+        return error + OPENINGS_WEIGHT * relative_error(own, openings) if openings else error
 
-    parts = layer.mixture(x.shape[2], x.dtype).parts
-    return now.stepped(relative_error, step_size)
+    def step_size(path: Path, array: jax.Array) -> jax.Array:
+        size = jnp.maximum(jnp.sqrt(jnp.square(array).mean()), _least_size(parts, path, array))
+        return rate * size * (MATCHING_RATE if path[1] == "logits" else PROJECTIONS_RATE)
+
+    parts = layer.mixture(text.input.x.shape[2], text.input.x.dtype).parts
+    return now.stepped(loss, step_size)
 
 
 def _least_size(parts: dict[str, Synthesizer], path: Path, array: jax.Array) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from synth_flax.data.batching import collate
-from synth_flax.data.encoding import Pair, Shape
+from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.data.examples import Examples
 from synth_flax.models.networks import Batch
 from synth_flax.parallel.mesh import batch_shards, global_batch, local_rows
@@ -18,6 +18,8 @@ LEAST_EXAMPLES = 4
 DEVICE_TOKENS = 512
 # The most targets of a row that are compared, as each has a probability for every token.
 MOST_COMPARED = 512
+# One token in this many is also put first, in a row of its own.
+OPENING_STRIDE = 8
 
 
 def draw_examples(tasks: Sequence[Examples], seed: Sequence[int]) -> Iterator[Pair]:
@@ -40,14 +42,24 @@ def take_tokens(
     return pairs
 
 
-def batches_of(pairs: Sequence[Pair], mesh: Mesh) -> list[Batch]:
+def openings_of(pairs: Sequence[Pair], mesh: Mesh) -> list[Batch]:
+    """Batches of one-token rows, which show a language model many first tokens at little cost."""
+    rows = [
+        Pair(NO_TOKENS, pair.decoder[start : start + 2])
+        for pair in pairs
+        for start in range(0, pair.shape.target, OPENING_STRIDE)
+    ]
+    return batches_of(rows, mesh, DEVICE_TOKENS // OPENING_STRIDE)
+
+
+def batches_of(pairs: Sequence[Pair], mesh: Mesh, tokens: int = DEVICE_TOKENS) -> list[Batch]:
     """The batches are sharded by rows. They all have one shape, so each program compiles once.
 
     Models are compared at `places`, which are spread evenly over each row's scored targets.
     `compared` has the weights of those targets.
     """
     shape, shards = Shape(*np.max([p.shape for p in pairs], axis=0).tolist()), batch_shards(mesh)
-    size = shards * min(max(DEVICE_TOKENS // max(shape), 1), -(-len(pairs) // shards))
+    size = shards * min(max(tokens // max(shape), 1), -(-len(pairs) // shards))
     rows = [[pair] for pair in pairs] + [[]] * (-len(pairs) % size)
     most = min(max(_scored(pair) for pair in pairs), MOST_COMPARED)
 

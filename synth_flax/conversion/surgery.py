@@ -22,10 +22,16 @@ from synth_flax.conversion.gates import Gated, Remembered, learn_gates
 from synth_flax.conversion.layerwise import Layerwise, Pass
 from synth_flax.conversion.ranking import Caches, Ranking, rank
 from synth_flax.conversion.request import Request, Unit
-from synth_flax.conversion.sample import DEVICE_TOKENS, batches_of, draw_examples, take_tokens
+from synth_flax.conversion.sample import (
+    DEVICE_TOKENS,
+    batches_of,
+    draw_examples,
+    openings_of,
+    take_tokens,
+)
 from synth_flax.data.encoding import Pair
 from synth_flax.inference.attention_maps import LayerInput, LayerMaps, real_tokens
-from synth_flax.models.networks import Batch, Network, Variables
+from synth_flax.models.networks import Batch, Decoder, Network, Variables
 from synth_flax.models.parameters import LayerAddress, place, select
 from synth_flax.models.shapes import cache_bytes_by_layer, initial_variables, unscanned
 from synth_flax.parallel.agreement import digest_of_json, failing_together, require_same
@@ -171,7 +177,9 @@ class Surgery:
         if not (layers := [x for x in self._layers if request.fits(x) or request.matches(x)]):
             return student
         pairs = take_tokens(self._draw("fitting", config.data.retrieval_share), options.tokens)
-        inputs = _Inputs(self._taught, batches_of(pairs, self._mesh))
+        has_openings = config.architecture is Decoder and options.match_steps
+        openings = openings_of(pairs, self._mesh) if has_openings else []
+        inputs = [_Inputs(self._taught, x) for x in (batches_of(pairs, self._mesh), openings)]
         for layer in with_progress(layers, "fitting layers"):
             own = self._on_host(student.attention_weights(layer))
             fit = functools.partial(self._fit, student, layer, own, inputs)
@@ -179,14 +187,13 @@ class Surgery:
             student.set_attention_weights(layer, self._remembered(name, own, fit))
         return student
 
-    def _fit(self, model: Layerwise, layer: LayerAddress, own: Flat, inputs: "_Inputs") -> Flat:
+    def _fit(
+        self, model: Layerwise, layer: LayerAddress, own: Flat, inputs: Sequence["_Inputs"]
+    ) -> Flat:
         config, options = model.network.config, self._request.options
         teacher, student = LayerMaps.of(self._teacher.config, layer), LayerMaps.of(config, layer)
         with jax.set_mesh(self._mesh), config.matmul_precision():
-            examples = inputs.examples(layer)
-            # The student's position bias may not be the teacher's.
-            shared = model.entered(layer, Pass(inputs.passes[0].batch)).shared
-        assert shared is not None
+            examples, openings = (each.examples(layer, model) for each in inputs)
         if fitting.needs_fitting(teacher.mixture, student.mixture):
             length = fitting.piece_length(student, examples[0].input.x.shape[1])
             taught = self._logit_weights(self._taught, teacher, layer, length)
@@ -199,7 +206,7 @@ class Surgery:
             own = own | place(("logits",), found)
         matching = Matching(model.attention(layer), self._layers[layer], options.match_steps)
         with jax.set_mesh(self._mesh), config.matmul_precision():
-            return matching(own, shared.position_bias, examples)
+            return matching(own, examples, openings)
 
     def _logit_weights(
         self, model: Layerwise, maps: LayerMaps, layer: LayerAddress, length: int
@@ -220,11 +227,11 @@ class _Inputs:
 
     def __init__(self, teacher: Layerwise, batches: Sequence[Batch]) -> None:
         self._teacher, self._ahead = teacher, iter(teacher.layers)
-        self.passes = [Pass(batch) for batch in batches]
+        self._passes = [Pass(batch) for batch in batches]
 
-    def examples(self, layer: LayerAddress) -> list[Example]:
+    def examples(self, layer: LayerAddress, student: Layerwise) -> list[Example]:
         """Layers must be asked for in the network's order."""
-        teacher, passes, examples = self._teacher, self.passes, []
+        teacher, passes, examples, students = self._teacher, self._passes, [], None
         while (earlier := next(self._ahead)) != layer:
             for number in range(len(passes)):
                 passes[number], _ = teacher.through(earlier, passes[number])
@@ -232,11 +239,12 @@ class _Inputs:
         for number in range(len(passes)):
             passes[number], (x, _) = teacher.through(layer, passes[number])
             batch, _, shared = passes[number]
-            assert shared is not None
+            # The student's position bias may not be the teacher's. All batches have the same.
+            students = students or student.entered(layer, Pass(batch)).shared
+            assert shared is not None and students is not None
             heads = fitting.head_outputs(attention, own, shared.position_bias, x, shared.mask)
-            examples.append(
-                Example(LayerInput(x, real_tokens(batch, layer.side)), shared.mask, heads)
-            )
+            given = LayerInput(x, real_tokens(batch, layer.side))
+            examples.append(Example(given, shared.mask, students.position_bias, heads))
         return examples
 
 

@@ -154,7 +154,7 @@ def test_each_piece_of_a_long_row_begins_with_its_sink():
 def taught_example(teacher, taught, batch):
     """Its padding has outputs that would ruin the matching if they counted."""
     heads = head_outputs(teacher, taught, Logits(), batch.x, Mask(True))
-    return Example(batch, Mask(True), np.where(batch.valid[..., None, None], heads, 1e3))
+    return Example(batch, Mask(True), Logits(), np.where(batch.valid[..., None, None], heads, 1e3))
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -168,7 +168,7 @@ def test_matching_brings_each_groups_output_nearer_on_unseen_text(groups):
     start = flatten_dict(jax.jit(student.init)(keys[1], unseen))
     start[OUTPUT_KERNEL] = taught[OUTPUT_KERNEL]
     examples = [taught_example(teacher, taught, inputs([6, 4] * 32, seed)) for seed in range(4)]
-    own = Matching(student, groups, 300)(start, Logits(), examples)
+    own = Matching(student, groups, 600)(start, examples)
 
     def output(layer, weights, heads):
         kernel = weights[OUTPUT_KERNEL] * heads[:, None, None]
@@ -185,7 +185,7 @@ def test_a_head_is_matched_the_same_whatever_the_other_heads_are_taught():
     start = flatten_dict(jax.jit(layer.init)(jax.random.key(0), x.x))
     wanted = np.random.default_rng(0).normal(size=(8, LENGTH, 2, 4)).astype("f")
     first, second = (
-        Matching(layer, 2, 1)(start, Logits(), [Example(x, Mask(True), each)])
+        Matching(layer, 2, 1)(start, [Example(x, Mask(True), Logits(), each)])
         for each in (wanted, wanted * np.float32([[1], [-1]]))
     )
     for path in start:
@@ -198,6 +198,6 @@ def test_matching_learns_a_gate_in_a_few_steps():
     start = flatten_dict(jax.jit(layer.init)(jax.random.key(0), x.x))
     gate = ("params", "logits", "local_gated", "output_gate", "kernel")
     taught = start | {gate: np.random.default_rng(0).normal(size=start[gate].shape).astype("f")}
-    own = Matching(layer, 1, 60)(start, Logits(), [taught_example(layer, taught, x)])
+    own = Matching(layer, 1, 60)(start, [taught_example(layer, taught, x)])
     assert np.corrcoef(own[gate].ravel(), taught[gate].ravel())[0, 1] > 0.7
     assert own[gate].std() > 0.3

@@ -1,6 +1,7 @@
 """Gates: the network that they mix, what they learn, and the student that follows from them."""
 
 import dataclasses
+from string import ascii_lowercase
 
 import jax
 import numpy as np
@@ -145,6 +146,28 @@ def test_the_heads_that_matter_are_kept_exactly_and_the_others_shrink_the_cache(
     gated = Gated(old, old, surgery._converted, request.candidates(), mesh_of(1))
     gates = [not row["converted"] for row in ranking.gates]
     assert gated.perplexity(gates, [batch]) == pytest.approx(np.exp(-found.mean()), rel=1e-3)
+
+
+def test_matching_keeps_what_the_teacher_makes_of_a_first_token(tmp_path, monkeypatch):
+    teacher = Decoder(CONFIG, 258)
+    weights = drawn(teacher)
+    firsts = [
+        Pair(NO_TOKENS, np.array([token, 0]))
+        for token in ByteTokenizer().encode([ascii_lowercase])[0]
+    ]
+    (batch,) = batches_of(firsts, mesh_of(1))
+    wanted = jax.jit(teacher.apply)(unflatten_dict(weights, sep="/"), batch)
+
+    def error():
+        steps = {"tokens": 1024, "fit_steps": 2, "match_steps": 60}
+        request, surgery = surgery_on(weights, teacher, tmp_path, "local_gated", **steps)
+        student = teacher.clone(config=request.config.model)
+        found = jax.jit(student.apply)(surgery.student(request.candidates()), batch)
+        return np.square(found - wanted).mean()
+
+    kept = error()
+    monkeypatch.setattr("synth_flax.conversion.surgery.openings_of", lambda *_: [])
+    assert kept < 0.2 * error()
 
 
 def test_choosing_holds_one_copy_of_the_weights(tmp_path, monkeypatch):
