@@ -25,7 +25,7 @@ def defaults_for(config: Config, teacher: ModelConfig, asked: Layer, is_fitted: 
     if is_fitted:
         best_window = FITTED_WINDOW
         keys |= {"convert.tokens": 32768, "convert.fit_steps": 60}
-        keys |= {"train.steps": 300, "optimizer.learning_rate": 3e-4}
+        keys |= {"train.steps": 200, "optimizer.learning_rate": 1.5e-4}
     else:
         best_window = WINDOW
         # It starts so near its teacher that larger steps take it further away.

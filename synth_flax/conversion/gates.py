@@ -31,8 +31,9 @@ from synth_flax.parallel.hosts import with_progress
 from synth_flax.transfer.heads import Flat
 
 FIRST_GATE, LEARNING_RATE = 0.8, 0.06
-# What it costs to leave every gate open, in nats a target.
-PENALTY = 0.12
+# What it costs to leave every gate open, in nats a target. The gates tell most when they end about
+# half closed, and that takes a higher price if the new heads were fitted, as those lose more.
+PENALTY, FITTED_PENALTY = 0.12, 0.35
 
 # Takes a name, a tree shaped like the result, and a function to call if no result was saved.
 Remembered = Callable[[str, Any, Callable[[], Any]], Any]
@@ -93,7 +94,9 @@ class Gated:
         return old.log_probs(now)
 
 
-def learn_gates(gated: Gated, batches: Sequence[Batch], remembered: Remembered) -> np.ndarray:
+def learn_gates(
+    gated: Gated, batches: Sequence[Batch], is_fitted: bool, remembered: Remembered
+) -> np.ndarray:
     """Takes a step on each batch, and returns each gate's mean over the steps.
 
     Later steps count for more. The mean still tells apart the gates that end at 0, or at 1.
@@ -101,6 +104,7 @@ def learn_gates(gated: Gated, batches: Sequence[Batch], remembered: Remembered) 
     model = gated.unchanged.network.config
     heads = model.num_kv_heads or model.num_heads
     sizes = np.array([heads if unit.head is None else 1 for unit in gated.units])
+    prices = (FITTED_PENALTY if is_fitted else PENALTY) * sizes / sizes.sum()
     gates, adam = np.full(len(sizes), FIRST_GATE, np.float32), optax.adam(LEARNING_RATE)
     moments, history = adam.init(gates), []
     for number, batch in enumerate(with_progress(batches, "learning gates")):
@@ -108,7 +112,7 @@ def learn_gates(gated: Gated, batches: Sequence[Batch], remembered: Remembered) 
         # Hosts may round differently, so all of them take the lead's figures.
         gradient = np.array(gather(gradient.tolist())[0])
         require_finite("the gradient of a gate", gradient)
-        update, moments = adam.update(gradient + PENALTY * sizes / sizes.sum(), moments)
+        update, moments = adam.update(gradient + prices, moments)
         gates = np.clip(gates + np.asarray(update), 0, 1)
         history.append(gates)
     return np.average(history, axis=0, weights=np.arange(1, len(history) + 1))

@@ -97,6 +97,7 @@ class Surgery:
         gates = learn_gates(
             gated,
             batches[: options.gate_steps],
+            any(map(request.fits, self._layers)),
             lambda step, *rest: self._remembered(f"{name}-{step}", *rest),
         )
 
