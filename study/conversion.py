@@ -122,7 +122,12 @@ def table(folder: Path, variants: tuple[str, ...], measures: tuple[str, ...]) ->
     speeds = read(folder / "speed.json")
 
     def column(name: str) -> dict[str, str]:
-        rows = {"Perplexity on held-out news": perplexity_of(news[name], news[TEACHER])}
+        rows = {
+            "Perplexity on held-out news": perplexity_of(news[name], news[TEACHER]),
+            "Pass keys in the report, %": "{pass_keys:.0f} ± {pass_keys_standard_error:.0f}".format(
+                **news[name]
+            ),
+        }
         for measure in measures:
             rows |= cells(measure, folder / f"{name}.{measure}", folder / f"{TEACHER}.{measure}")
         rows[f"Cache at {CACHE_LENGTH:,} tokens, MiB"] = (

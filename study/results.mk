@@ -22,7 +22,7 @@ results-conversion: $(foreach name,teacher $(STUDENTS),$(MEASURES:%=$(SMOL)/$(na
 
 results-conversion-360m:
 	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M STUDENTS=local_dot_product \
-	  MEASURES="wikitext.json keys_2000.json"
+	  MEASURES=wikitext.json
 
 results-heads: $(SMOL)/local_gated.report.json $(SHARES:%=$(SMOL)/share_%.json)
 	$(STUDY)/conversion.py heads $(SMOL)/heads $^
