@@ -17,10 +17,9 @@ from synth_flax.data.batching import collate
 from synth_flax.data.encoding import NO_TOKENS, Pair, Shape
 from synth_flax.figures import add_legend, line_styles, new_figure, save_figure, styled
 from synth_flax.inference.probes import pass_keys
-from synth_flax.models.shapes import cache_bytes
 from synth_flax.parallel.mesh import global_batch
 
-CACHE_LENGTH = 8192
+CONTEXT = 8192
 TEACHER = "teacher"
 # The keys and their questions take less than this many tokens.
 PROMPTS, KEYS_IN_A_PROMPT, FRAME = 20, 5, 256
@@ -40,20 +39,16 @@ def main() -> None:
 @click.option("--steps", default=32, show_default=True)
 @click.option("--repeats", default=3, show_default=True)
 def speed(models: tuple[str, ...], batch: int, cached: int, steps: int, repeats: int) -> None:
-    """Print each model's cache, and the time of a decoding step, with the models taking turns."""
+    """Print the milliseconds of each model's decoding step, with the models taking turns."""
     synth_flax.tune_process()
-    cases, caches = {}, {}
+    cases = {}
     for name, _, path in (each.partition("=") for each in models):
-        model = synth_flax.load(path, [f"model.max_length={max(CACHE_LENGTH, cached + steps)}"])
+        model = synth_flax.load(path, [f"model.max_length={max(CONTEXT, cached + steps)}"])
         mesh, rows = model.predictor.mesh, [[Pair(NO_TOKENS, np.ones(2, int))]] * batch
         prompts = global_batch(mesh, collate(rows, Shape(0, 1)), batch)
         cases[name] = decoding_case(model.network, model.variables, prompts, cached, steps, mesh)
-        caches[name] = cache_bytes(model.network, CACHE_LENGTH)
-    results = {
-        name: {"step_ms": 1000 * timing.median / steps, "cache_bytes": caches[name]}
-        for name, timing in time_interleaved(cases, repeats).items()
-    }
-    click.echo(json.dumps(results))
+    timings = time_interleaved(cases, repeats)
+    click.echo(json.dumps({name: 1000 * timings[name].median / steps for name in cases}))
 
 
 @main.command()
@@ -115,25 +110,27 @@ def cells(measure: str, own: Path, teachers: Path) -> dict[str, str]:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("variants", nargs=-1, required=True)
 @click.option("--measure", "measures", multiple=True, help="How the names of its files end.")
-def table(folder: Path, variants: tuple[str, ...], measures: tuple[str, ...]) -> None:
+@click.option("--speeds", type=click.Path(exists=True, path_type=Path), help="From `speed`.")
+def table(
+    folder: Path, variants: tuple[str, ...], measures: tuple[str, ...], speeds: Path | None
+) -> None:
     """Print the results that `make results-conversion` left in FOLDER."""
     reports = {name: read(folder / f"{name}.report.json") for name in variants}
     news = {TEACHER: reports[variants[0]]["before"]} | {x: reports[x]["after"] for x in variants}
-    speeds = read(folder / "speed.json")
 
     def column(name: str) -> dict[str, str]:
+        own = news[name]
+        found = f"{own['pass_keys']:.0f} ± {own['pass_keys_standard_error']:.0f}"
         rows = {
-            "Perplexity on held-out news": perplexity_of(news[name], news[TEACHER]),
-            "Pass keys in the report, %": "{pass_keys:.0f} ± {pass_keys_standard_error:.0f}".format(
-                **news[name]
-            ),
+            "Perplexity on held-out news": perplexity_of(own, news[TEACHER]),
+            f"Pass keys {own['pass_keys_distance']:,} tokens back in news, %": found,
         }
         for measure in measures:
             rows |= cells(measure, folder / f"{name}.{measure}", folder / f"{TEACHER}.{measure}")
-        rows[f"Cache at {CACHE_LENGTH:,} tokens, MiB"] = (
-            f"{speeds[name]['cache_bytes'] / 2**20:.0f}"
-        )
-        return rows | {"Decoding step, ms": f"{speeds[name]['step_ms']:.0f}"}
+        rows[f"Cache at {own['length']:,} tokens, MiB"] = f"{own['cache_bytes'] / 2**20:.0f}"
+        if speeds:
+            rows["Decoding step, ms"] = f"{read(speeds)[name]:.0f}"
+        return rows
 
     columns = {name: column(name) for name in news}
     rows = [[row, *(each[row] for each in columns.values())] for row in columns[TEACHER]]
@@ -164,7 +161,7 @@ def heads(picture: Path, files: tuple[Path, ...]) -> None:
         keys.errorbar(list(points), *scores[1:], **style)
         rows += [[name, *row] for row in zip(points, *scores, strict=True)]
     perplexity.set_ylabel("Perplexity on held-out news")
-    keys.set(ylabel="Pass keys found (%)", ylim=(-3, 100))
+    keys.set(ylabel="Pass keys found (%)", ylim=(-3, 103))
     for axes in (perplexity, keys):
         axes.set(xlabel="Heads with no query-key product (%)", xticks=range(0, 101, 25))
         axes.grid()

@@ -11,18 +11,19 @@ TEACHER ?= HuggingFaceTB/SmolLM2-135M
 STUDENTS ?= local_dot_product local_gated
 MEASURES ?= wikitext.json keys_2000.json keys_6000.json rows.jsonl
 # These shares of the cache convert a quarter, three quarters and all of the heads.
-SHARES ?= 0.76 0.27 0.02
+SHARES ?= 0.76 0.27 0.015
 SMOL := $(RESULTS)/$(notdir $(TEACHER))
+SPEEDS ?= $(SMOL)/speed.json
 smol_model = $(if $(filter teacher,$(1)),hf:$(TEACHER),$(SMOL)/$(1))
 NEWS = data.train=$(DATA)/cnn_dailymail/validation_1000.csv.gz data.text_column=article
 convert = $(SYNTH_FLAX) convert hf:$(TEACHER) $(SMOL)/$(1) $(NEWS) convert.work_folder=$(SMOL)/fitted
 
-results-conversion: $(foreach name,teacher $(STUDENTS),$(MEASURES:%=$(SMOL)/$(name).%)) $(SMOL)/speed.json
-	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS) $(MEASURES:%=--measure %)
+results-conversion: $(foreach name,teacher $(STUDENTS),$(MEASURES:%=$(SMOL)/$(name).%)) $(SPEEDS)
+	$(STUDY)/conversion.py table $(SMOL) $(STUDENTS) $(MEASURES:%=--measure %) $(SPEEDS:%=--speeds %)
 
 results-conversion-360m:
 	$(MAKE) results-conversion TEACHER=HuggingFaceTB/SmolLM2-360M STUDENTS=local_dot_product \
-	  MEASURES=wikitext.json
+	  MEASURES=wikitext.json SPEEDS=
 
 results-heads: $(SMOL)/local_gated.report.json $(SHARES:%=$(SMOL)/share_%.json)
 	$(STUDY)/conversion.py heads $(SMOL)/heads $^

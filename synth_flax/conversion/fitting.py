@@ -39,11 +39,11 @@ LEAST_WEIGHT = 1e-9
 LEARNING_RATE = 0.05
 # Matching moves each array by at most this share of its size in a step.
 MATCHING_RATE = 0.05
-# The values and the output projection start as the teacher's, so they have less far to go.
-PROJECTIONS_RATE = 0.01
 # A language model turns its first token into the sink of every head, and a small error there can
 # undo that. So the error on first tokens counts this many times as much as that on the text.
 OPENINGS_WEIGHT = 4
+# A first token's output rests on the teacher's values and output projection, which then move less.
+PROJECTIONS_RATE = 0.01
 SHORTEST_PIECE = 128
 OUTPUT_KERNEL = ("params", "output", "kernel")
 _ADAM = optax.scale_by_adam(b2=0.99)
@@ -298,7 +298,9 @@ def _matching_step(
 
     def step_size(path: Path, array: jax.Array) -> jax.Array:
         size = jnp.maximum(jnp.sqrt(jnp.square(array).mean()), _least_size(parts, path, array))
-        return rate * size * (MATCHING_RATE if path[1] == "logits" else PROJECTIONS_RATE)
+        return (
+            rate * size * (PROJECTIONS_RATE if openings and path[1] != "logits" else MATCHING_RATE)
+        )
 
     parts = layer.mixture(text.input.x.shape[2], text.input.x.dtype).parts
     return now.stepped(loss, step_size)

@@ -178,9 +178,10 @@ class Surgery:
         if not (layers := [x for x in self._layers if request.fits(x) or request.matches(x)]):
             return student
         pairs = take_tokens(self._draw("fitting", config.data.retrieval_share), options.tokens)
+        text = batches_of(pairs, self._mesh)
         has_openings = config.architecture is Decoder and options.match_steps
-        openings = openings_of(pairs, self._mesh) if has_openings else []
-        inputs = [_Inputs(self._taught, x) for x in (batches_of(pairs, self._mesh), openings)]
+        openings = openings_of(pairs, self._mesh)[: len(text)] if has_openings else []
+        inputs = [_Inputs(self._taught, batches) for batches in (text, openings)]
         for layer in with_progress(layers, "fitting layers"):
             own = self._on_host(student.attention_weights(layer))
             fit = functools.partial(self._fit, student, layer, own, inputs)
@@ -232,7 +233,11 @@ class _Inputs:
 
     def examples(self, layer: LayerAddress, student: Layerwise) -> list[Example]:
         """Layers must be asked for in the network's order."""
-        teacher, passes, examples, students = self._teacher, self._passes, [], None
+        teacher, passes, examples = self._teacher, self._passes, []
+        if not passes:
+            return []
+        # The student's position bias may not be the teacher's.
+        entered = student.entered(layer, Pass(passes[0].batch)).shared
         while (earlier := next(self._ahead)) != layer:
             for number in range(len(passes)):
                 passes[number], _ = teacher.through(earlier, passes[number])
@@ -240,12 +245,10 @@ class _Inputs:
         for number in range(len(passes)):
             passes[number], (x, _) = teacher.through(layer, passes[number])
             batch, _, shared = passes[number]
-            # The student's position bias may not be the teacher's. All batches have the same.
-            students = students or student.entered(layer, Pass(batch)).shared
-            assert shared is not None and students is not None
+            assert shared is not None and entered is not None
             heads = fitting.head_outputs(attention, own, shared.position_bias, x, shared.mask)
             given = LayerInput(x, real_tokens(batch, layer.side))
-            examples.append(Example(given, shared.mask, students.position_bias, heads))
+            examples.append(Example(given, shared.mask, entered.position_bias, heads))
         return examples
 
 

@@ -1,6 +1,7 @@
 """Names of the form `hf:NAME` or `hf:NAME@REVISION`, their download, and a model's origin."""
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -13,6 +14,7 @@ from synth_flax.storage.exports import CARD
 PREFIX = "hf:"
 # The key for a base model's licence in the header of our cards. `license` is the publisher's own.
 BASE_LICENCE = "base_model_license"
+_HEADER = re.compile(r"\s*---\r?\n(.*?)\n---", re.DOTALL)
 
 TESTED = {
     "google-t5/t5-small": "T5, 61M parameters, trained on translation, GLUE and SuperGLUE",
@@ -80,9 +82,9 @@ def read_origin(name: str, folder: epath.Path) -> dict[str, str]:
 
 def _card_header(folder: epath.Path) -> dict[str, Any]:
     """A model opens even if its card is absent or broken."""
-    from huggingface_hub import RepoCard  # Slow to import.
-
     try:
-        return RepoCard((folder / CARD).read_bytes().decode("utf-8-sig")).data.to_dict()
-    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        match = _HEADER.match((folder / CARD).read_bytes().decode("utf-8-sig"))
+        header = match and yaml.safe_load(match[1])
+    except (OSError, ValueError, yaml.YAMLError):
         return {}
+    return header if isinstance(header, dict) else {}

@@ -168,7 +168,7 @@ def test_matching_brings_each_groups_output_nearer_on_unseen_text(groups):
     start = flatten_dict(jax.jit(student.init)(keys[1], unseen))
     start[OUTPUT_KERNEL] = taught[OUTPUT_KERNEL]
     examples = [taught_example(teacher, taught, inputs([6, 4] * 32, seed)) for seed in range(4)]
-    own = Matching(student, groups, 600)(start, examples)
+    own = Matching(student, groups, 300)(start, examples)
 
     def output(layer, weights, heads):
         kernel = weights[OUTPUT_KERNEL] * heads[:, None, None]
