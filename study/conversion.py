@@ -24,6 +24,7 @@ TEACHER = "teacher"
 # The keys and their questions take less than this many tokens.
 PROMPTS, KEYS_IN_A_PROMPT, FRAME = 20, 5, 256
 TASKS = {"local_arc_easy": "ARC-Easy", "local_lambada_openai": "LAMBADA", "local_piqa": "PIQA"}
+RECOVERED = {"color": "black", "marker": "o", "linestyle": "none"}
 PLOTTED = ("perplexity", "pass_keys", "pass_keys_standard_error")
 
 
@@ -154,7 +155,7 @@ def heads(picture: Path, files: tuple[Path, ...]) -> None:
 
     figure, ((perplexity, keys),) = new_figure(1, 2, sharex=True)
     marks, rows = [], []
-    styles = line_styles([reports[0]["ranking"]["variant"]] * len(lines))
+    styles = *line_styles([reports[0]["ranking"]["variant"]]), RECOVERED
     for (name, points), style in zip(lines.items(), styles, strict=True):
         scores = [[point[key] for point in points.values()] for key in PLOTTED]
         marks += perplexity.plot(list(points), scores[0], **style)
