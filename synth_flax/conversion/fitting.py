@@ -298,9 +298,8 @@ def _matching_step(
 
     def step_size(path: Path, array: jax.Array) -> jax.Array:
         size = jnp.maximum(jnp.sqrt(jnp.square(array).mean()), _least_size(parts, path, array))
-        return (
-            rate * size * (PROJECTIONS_RATE if openings and path[1] != "logits" else MATCHING_RATE)
-        )
+        share = PROJECTIONS_RATE if openings and path[1] != "logits" else MATCHING_RATE
+        return rate * size * share
 
     parts = layer.mixture(text.input.x.shape[2], text.input.x.dtype).parts
     return now.stepped(loss, step_size)
